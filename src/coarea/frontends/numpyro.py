@@ -1,0 +1,168 @@
+"""Models written in NumPyro."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import Unit, constraints
+from numpyro.distributions.transforms import Transform
+from numpyro.infer.util import compute_log_probs
+from numpyro.primitives import Messenger
+
+from coarea.errors import ModelError
+from coarea.frontends.supports import bijector, declare
+from coarea.model.model import Model
+from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
+from coarea.model.traced import trace
+
+Site = dict[str, Any]
+
+
+def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
+    """Build a model from a NumPyro function and its arguments.
+
+    Latent sites are the parameters, deterministic sites the derived quantities, and sites
+    observed on data the likelihood. Plates become dimensions of the trace.
+    """
+    what = f"the NumPyro model {getattr(fn, '__name__', fn)!r}"
+    args, kwargs = jax.tree.map(_as_data, (args, kwargs), is_leaf=_is_list_of_floats)
+    model = _CheckSites(partial(fn, *args, **kwargs))
+
+    parameters: list[Parameter] = []
+    derived: list[str] = []
+    dims: dict[str, tuple[str, ...]] = {}
+
+    def discover(_: None) -> None:
+        sites = handlers.trace(handlers.substitute(model, substitute_fn=_placeholder)).get_trace()
+        for name, site in sites.items():
+            if _is_latent(site):
+                parameters.append(_declare(site))
+            elif site["type"] == "deterministic":
+                derived.append(name)
+            if site["type"] in ("sample", "deterministic"):
+                dims[name] = _dims(site)
+
+    def run(free: Values) -> Evaluation:
+        substituted = handlers.substitute(model, substitute_fn=partial(_constrain, free))
+        terms, sites = compute_log_probs(substituted, (), {}, {}, sum_log_prob=False)
+        return Evaluation(
+            values={name: jnp.asarray(sites[name]["value"]) for name in [*free, *derived]},
+            log_jacobians={
+                name: _bijector(sites[name]).log_abs_det_jacobian(x, sites[name]["value"])
+                for name, x in free.items()
+            },
+            terms=terms,
+            subjects={
+                name: sites[name]["value"]
+                for name in terms
+                if name not in free and not _is_factor(sites[name])
+            },
+        )
+
+    def unconstrain(values: Values) -> Values:
+        sites = handlers.trace(handlers.substitute(model, values)).get_trace()
+        return {name: _bijector(sites[name]).inv(value) for name, value in values.items()}
+
+    trace(discover, None, what)
+    layout = Layout(parameters)
+    if not layout.size:
+        raise ModelError(f"There is nothing to sample: {what} has no unobserved sample site.")
+    traced = trace(run, layout.types, what)
+    likelihood = frozenset(
+        name
+        for name in traced.types.subjects
+        if not traced.select(lambda run, name=name: run.subjects[name]).reads()  # type: ignore[misc]
+    )
+    return Model(Program(layout, tuple(derived), traced, unconstrain, likelihood, dims))
+
+
+class _CheckSites(Messenger):
+    def process_message(self, site: Site) -> None:
+        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            raise ModelError(
+                f"The plate {site['name']!r} subsamples, but exact sampling needs all the data: "
+                "remove `subsample_size`."
+            )
+        if site["type"] == "sample" and site["is_observed"]:
+            value = site["value"]
+            site["value"] = np.asarray(value) if isinstance(value, list) else _as_data(value)
+
+
+def _is_list_of_floats(argument: Any) -> bool:
+    """Lists of integers stay lists: they may be sizes, for which `+` means joining."""
+    if not isinstance(argument, list):
+        return False
+    leaves = jax.tree.leaves(argument)
+    return all(isinstance(x, int | float) for x in leaves) and any(
+        isinstance(x, float) for x in leaves
+    )
+
+
+def _as_data(argument: Any) -> Any:
+    is_labelled_array = hasattr(argument, "to_numpy") and hasattr(argument, "dtype")
+    if is_labelled_array or _is_list_of_floats(argument):
+        argument = np.asarray(argument)
+    if isinstance(argument, np.ndarray | Array) and argument.dtype == np.float32:
+        return argument.astype(np.float64)
+    return argument
+
+
+def _is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def _is_factor(site: Site) -> bool:
+    distribution = site["fn"]
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    return isinstance(distribution, Unit)
+
+
+def _shape(site: Site) -> tuple[int, ...]:
+    return site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+
+
+def _placeholder(site: Site) -> Array | None:
+    if not _is_latent(site):
+        return None
+    name, support = site["name"], site["fn"].support
+    return bijector(name, support)(jnp.zeros(declare(name, support, _shape(site)).free_shape))
+
+
+def _declare(site: Site) -> Parameter:
+    support = site["fn"].support
+    parameter = declare(site["name"], support, jnp.shape(site["value"]))
+    # Within a scan, the bounds of one element may depend on the elements before it.
+    if "_scan_current_index" in site["infer"] and support is not constraints.real:
+        return parameter._replace(elementwise=False)
+    return parameter
+
+
+def _constrain(free: Values, site: Site) -> Array | None:
+    name = site["name"]
+    if site["type"] != "sample" or name not in free:
+        return None
+    transform, coordinates = _bijector(site), free[name]
+    if coordinates.ndim > len(transform.inverse_shape(_shape(site))):
+        coordinates = coordinates[site["infer"]["_scan_current_index"]]
+    return transform(coordinates)
+
+
+def _bijector(site: Site) -> Transform:
+    return bijector(site["name"], site["fn"].support)
+
+
+def _dims(site: Site) -> tuple[str, ...]:
+    name, shape = site["name"], jnp.shape(site["value"])
+    dims = [f"{name}_dim_{axis}" for axis in range(len(shape))]
+    batch_ndim = len(shape) - (len(site["fn"].event_shape) if site["type"] == "sample" else 0)
+    for plate in site.get("cond_indep_stack", ()):
+        axis = batch_ndim + plate.dim
+        if axis >= 0 and shape[axis] == plate.size and plate.name not in ("chain", "draw"):
+            dims[axis] = plate.name
+    return tuple(dims)

@@ -1,0 +1,84 @@
+"""Bring many points to a level set from far away."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from coarea.geometry.projection import ROUNDING_LIMIT
+
+Linearise = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""Maps points (k, n) to their residuals (k, m) and Jacobians (k, m, n)."""
+
+_ROUNDING = 1e-15
+_MAX_ITERATIONS = 200
+
+
+class Descent(NamedTuple):
+    points: np.ndarray
+    residuals: np.ndarray
+    jacobians: np.ndarray
+    distances: np.ndarray
+    """The first-order distance to each row's level set, in units of `scale`."""
+
+    @property
+    def feasible(self) -> np.ndarray:
+        return (np.abs(self.distances) < 0.1 * ROUNDING_LIMIT).all(axis=1)
+
+
+def descend(
+    linearise: Linearise, points: np.ndarray, scale: np.ndarray, iterations: int = _MAX_ITERATIONS
+) -> Descent:
+    """Levenberg-Marquardt on the residual, to the precision that rounding allows.
+
+    Coordinates are measured in `scale` and each row by its gradient, so units play no part.
+    """
+    points = points.copy()
+    residuals, jacobians = linearise(points)
+    radius = np.full(len(points), 2.0)
+    active = np.flatnonzero(_is_finite(residuals, jacobians))
+    for _ in range(iterations):
+        rows, distances, weights = _equilibrate(residuals[active], jacobians[active] * scale)
+        error = np.linalg.norm(distances, axis=1)
+        moving = (error > _ROUNDING) & np.isfinite(error)
+        if not moving.any():
+            break
+        active, rows, distances, weights, error = (
+            x[moving] for x in (active, rows, distances, weights, error)
+        )
+        step = _damped_step(rows, distances, error / radius[active] + 1e-14)
+        length = np.linalg.norm(step, axis=1)
+        step *= np.minimum(1, radius[active] / np.maximum(length, 1e-300))[:, None]
+        trial = points[active] - step * scale
+        new_residuals, new_jacobians = linearise(trial)
+        new_error = np.linalg.norm(new_residuals * weights, axis=1)
+        # A residual that dwarfs its gradient may not change at all until the steps are longer.
+        out_of_reach = (new_error == error) & (error > 1e8 * radius[active])
+        better = ((new_error < error) | out_of_reach) & _is_finite(new_residuals, new_jacobians)
+        moved = active[better]
+        points[moved] = trial[better]
+        residuals[moved], jacobians[moved] = new_residuals[better], new_jacobians[better]
+        radius[active] = np.where(better, 3 * radius[active], np.minimum(radius[active], length) / 4)
+        stalled = np.where(better, length < 1e-4 * np.minimum(error, 1), error < 1e-7)
+        active = active[~stalled & (radius[active] > 1e-13)]
+    return Descent(points, residuals, jacobians, _equilibrate(residuals, jacobians * scale)[1])
+
+
+def _is_finite(residuals: np.ndarray, jacobians: np.ndarray) -> np.ndarray:
+    return np.isfinite(residuals).all(axis=1) & np.isfinite(jacobians).all(axis=(1, 2))
+
+
+def _equilibrate(
+    residuals: np.ndarray, jacobians: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    weights = 1 / np.maximum(np.linalg.norm(jacobians, axis=2), 1e-150)
+    return jacobians * weights[..., None], residuals * weights, weights
+
+
+def _damped_step(rows: np.ndarray, distances: np.ndarray, damping: np.ndarray) -> np.ndarray:
+    """Solve in the smaller of the two spaces."""
+    m, n = rows.shape[1:]
+    ridge = damping[:, None, None] * np.eye(min(m, n))
+    if m <= n:
+        return (rows.mT @ np.linalg.solve(rows @ rows.mT + ridge, distances[..., None]))[..., 0]
+    return np.linalg.solve(rows.mT @ rows + ridge, rows.mT @ distances[..., None])[..., 0]

@@ -1,0 +1,75 @@
+"""Decide once which rows of a Jacobian are independent."""
+
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jax import Array
+
+from coarea.geometry.frame import Redundancy
+
+# Relative to rows of unit length.
+_THRESHOLD = 1e-9
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rows:
+    """The rows to work with, and how they depend on each other if they still do."""
+
+    kept: tuple[int, ...] = field(metadata={"static": True})
+    redundancy: Redundancy | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.kept if self.redundancy is None else self.redundancy.pivots)
+
+    def take(self, rows: Array) -> Array:
+        return rows if len(self.kept) == len(rows) else rows[np.array(self.kept, int)]
+
+
+def row_sizes(jacobians: np.ndarray) -> np.ndarray:
+    """The typical norm of each row, over the points where it does not vanish."""
+    norms = np.linalg.norm(jacobians, axis=2)
+    return np.ma.median(np.ma.masked_equal(norms, 0.0), axis=0).filled(1.0)
+
+
+def rank(jacobians: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The rank at each point, with rows measured against `sizes`."""
+    return np.sum(np.linalg.svd(jacobians / sizes[..., None], compute_uv=False) > _THRESHOLD, -1)
+
+
+def choose_rows(on_set: np.ndarray, nearby: np.ndarray, candidates: np.ndarray) -> Rows:
+    """Choose among `candidates`, from Jacobians at points on the level set and close to it.
+
+    Dropping a row is exact if it is the same combination of the others everywhere. Any other
+    dependence needs the pseudo-determinant, and so all the rows.
+    """
+    if not len(candidates):
+        return Rows(())
+    on_set, nearby = on_set[:, candidates], nearby[:, candidates]
+    local_sizes = np.maximum(np.linalg.norm(nearby, axis=2), 1e-300)
+    found = int(rank(on_set, local_sizes).max())
+    if found == len(candidates):
+        return Rows(tuple(candidates.tolist()))
+
+    sizes = row_sizes(nearby)
+    blocks = np.concatenate([on_set, nearby]) / sizes[:, None]
+    blocks /= np.linalg.norm(blocks, axis=2).max(axis=1)[:, None, None]
+    side_by_side = np.hstack(list(blocks))
+    left, singular_values, _ = np.linalg.svd(np.linalg.qr(side_by_side.T, mode="r").T)
+    if np.sum(singular_values > _THRESHOLD) > found:
+        return Rows(tuple(candidates.tolist()), Redundancy(np.zeros(found), sizes))
+    return Rows(tuple(np.delete(candidates, _last_dependent(left[:, found:])).tolist()))
+
+
+def _last_dependent(relations: np.ndarray) -> list[int]:
+    """One row to drop for each relation. Late rows go first, so seeds agree on the choice."""
+    dropped = []
+    for _ in range(relations.shape[1]):
+        norms = np.linalg.norm(relations, axis=1)
+        row = int(np.flatnonzero(norms > 1e-3 * norms.max())[-1])
+        direction = relations[row] / norms[row]
+        relations = relations - np.outer(relations @ direction, direction)
+        dropped.append(row)
+    return dropped

@@ -1,0 +1,131 @@
+"""Run one chain in chunks of a single compiled program, through warm-up and sampling."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from coarea.compilation import compiled, on_cpu
+from coarea.mcmc.adaptation import StepSize, warmup_windows
+from coarea.mcmc.halving import select
+from coarea.mcmc.metric import Metric, estimate_metric
+from coarea.mcmc.nuts import Info, nuts
+from coarea.mcmc.randomness import uniform
+from coarea.mcmc.target import Target
+
+# Chunks return this often, for the progress bar and for Ctrl-C.
+_CHUNK_SECONDS = 0.1
+_CHUNK_NUMBERS = 2**16
+JITTER = 0.2
+STATS = (*Info._fields, "lp", "energy", "step_size")
+
+
+class Settings(NamedTuple):
+    target_accept: float
+    max_halvings: int
+
+
+class State(NamedTuple):
+    position: Array
+    step_size: StepSize
+
+
+class Chunk(NamedTuple):
+    positions: np.ndarray
+    accelerations: np.ndarray
+    stats: np.ndarray
+    """One column for each of `STATS`."""
+
+
+class Kernel:
+    """The compiled transitions of one target, which any number of chains may share."""
+
+    def __init__(self, target: Target, size: int, settings: Settings) -> None:
+        self._context = on_cpu((target, settings))
+        self.capacity = int(np.clip(_CHUNK_NUMBERS // size, 1, 2048))
+        noise, seeds = np.zeros((self.capacity, size)), np.zeros(self.capacity, np.uint64)
+        example = (Metric.diagonal(np.ones(size)), initial_state(np.ones(size)), True, noise, seeds, 0)
+        self._executable = compiled(_advance, *self._context, *example)
+
+    def __call__(self, *arguments: Any) -> tuple[State, tuple[Array, ...]]:
+        return self._executable(*self._context, *arguments)
+
+
+class Chain:
+    """The draws depend on the seed alone, not on how the work is cut into chunks."""
+
+    def __init__(
+        self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
+    ) -> None:
+        self.state, self.metric = initial_state(position), Metric.diagonal(scale)
+        self._kernel = kernel
+        self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
+        self._noise = np.zeros((kernel.capacity, len(position)))
+        self._seeds = np.zeros(kernel.capacity, np.uint64)
+        self._chunk_length = 4
+
+    def warm_up(self, iterations: int) -> Iterator[Chunk]:
+        windows = warmup_windows(iterations)
+        for length in windows:
+            chunks = []
+            for chunk in self.advance(length, adapt=True):
+                chunks.append(chunk)
+                yield chunk
+            positions, accelerations, _ = (np.concatenate(x) for x in zip(*chunks, strict=True))
+            self.metric = estimate_metric(self.metric, positions, accelerations)
+            # The longer the window, the less its metric moves the step size.
+            step_size = self.state.step_size._replace(count=np.array(length // 10, float))
+            self.state = self.state._replace(step_size=step_size)
+        yield from self.advance(iterations - sum(windows), adapt=True)
+
+    def advance(self, iterations: int, adapt: bool = False) -> Iterator[Chunk]:
+        while iterations:
+            count = min(iterations, self._chunk_length)
+            self._noise_rng.standard_normal(out=self._noise[:count])
+            self._seeds[:count] = self._seed_rng.bit_generator.random_raw(count)
+            began = time.perf_counter()
+            self.state, outputs = self._kernel(
+                self.metric, self.state, adapt, self._noise, self._seeds, count
+            )
+            chunk = Chunk(*(np.asarray(output)[:count].copy() for output in outputs))
+            rate = count / max(time.perf_counter() - began, 1e-6)
+            self._chunk_length = int(np.clip(rate * _CHUNK_SECONDS, 1, self._kernel.capacity))
+            iterations -= count
+            yield chunk
+
+
+def initial_state(position: np.ndarray) -> State:
+    step_size = StepSize(np.array(np.log(0.4)), np.zeros(()))  # type: ignore[arg-type]
+    return State(position, step_size)  # type: ignore[arg-type]
+
+
+def _advance(
+    target: Target,
+    settings: Settings,
+    metric: Metric,
+    state: State,
+    adapt: Array,
+    noise: Array,
+    seeds: Array,
+    count: Array,
+) -> tuple[State, tuple[Array, ...]]:
+    def transition(i: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state, buffers = carry
+        step_size = jnp.exp(state.step_size.log_value)
+        # A fixed step can resonate with the target's period, and hide every U-turn.
+        jittered = step_size * (1 + JITTER * (2 * uniform(~seeds[i], 0) - 1))
+        halvings = jnp.asarray(settings.max_halvings)
+        draw, info = nuts(target, metric, jittered, halvings, state.position, noise[i], seeds[i])
+        tuned = state.step_size.update(info.acceptance_rate, jnp.asarray(settings.target_accept))
+        stats = jnp.array([*info, draw.log_density, draw.energy, step_size], float)
+        buffers = tuple(
+            lax.dynamic_update_index_in_dim(buffer, row, i, 0)
+            for buffer, row in zip(buffers, (draw.position, draw.acceleration, stats), strict=True)
+        )
+        return State(draw.position, select(adapt, tuned, state.step_size)), buffers
+
+    buffers = jnp.zeros_like(noise), jnp.zeros_like(noise), jnp.zeros((len(noise), len(STATS)))
+    return lax.fori_loop(0, count, transition, (state, buffers))

@@ -1,0 +1,54 @@
+"""One reversible, volume-preserving step on the level set."""
+
+from enum import IntEnum
+
+import jax.numpy as jnp
+from jax import Array
+
+from coarea.geometry.projection import ROUNDING_LIMIT, Projection, project
+from coarea.mcmc.metric import Metric
+from coarea.mcmc.target import Point, Target, evaluate
+
+
+class Outcome(IntEnum):
+    """How a step ended. Anything but `OK` ends the trajectory."""
+
+    OK = 0
+    PROJECTION_FAILED = 1
+    IRREVERSIBLE = 2
+    DIVERGED = 3
+
+
+def rattle(target: Target, metric: Metric, step_size: Array, start: Point) -> tuple[Point, Array]:
+    """A RATTLE step with its reverse check; with no constraint, a leapfrog step.
+
+    Returns the new point and an `Outcome`.
+    """
+
+    def drift(point: Point, velocity: Array) -> tuple[Projection, Array]:
+        free = point.position + metric.push(step_size * velocity)
+        landing = project(target.residual, free, point.normal_moves, point.frame.solve)
+        return landing, velocity - rate * (landing.multipliers @ point.frame.normals)
+
+    rate = jnp.where(step_size == 0, 0.0, 1 / step_size)
+    forward, arriving = drift(start, start.momentum + 0.5 * step_size * start.force)
+    end = evaluate(target, metric, forward.position)
+    velocity = end.frame.tangent(arriving)
+    end = end._replace(
+        momentum=velocity + 0.5 * step_size * end.force,
+        acceleration=end.force + 2 * rate * (velocity - arriving),
+    )
+    if not target.rank:
+        return end, jnp.array(Outcome.OK.value)
+
+    # The set may cross the normals more than once: the way back must find the same crossing.
+    backward, returning = drift(end, -velocity)
+    miss = step_size**2 * jnp.sum((arriving + returning) ** 2)
+    returned = backward.converged & (miss <= ROUNDING_LIMIT**2)
+    outcome = jnp.where(returned, Outcome.OK.value, Outcome.IRREVERSIBLE.value)
+    arrived = forward.converged
+    if target.redundancy is not None:
+        # With more rows than normals, the projection zeroes only a part of the residual.
+        distances = target.residual(end.position) / target.redundancy.row_sizes
+        arrived &= jnp.sum(distances**2) <= ROUNDING_LIMIT**2
+    return end, jnp.where(arrived, outcome, Outcome.PROJECTION_FAILED.value)

@@ -1,0 +1,158 @@
+"""One equation, rigid or soft, checked as it is stated."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import Distribution, constraints
+
+from coarea.errors import ModelError
+from coarea.model.program import Program, Values, element_label
+from coarea.model.quantity import Quantity, check_broadcast, evaluate_quantity, finite_array
+from coarea.model.traced import Traced, trace
+
+Measure = Literal["conditional", "surface"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Constraint:
+    """quantity = value + scale × noise, flattened to rows that are all rigid or all soft."""
+
+    quantity: Traced
+    value: np.ndarray
+    scale: np.ndarray | Traced | None
+    """None if rigid."""
+    noise: Traced | None
+    """The noise's log density; None for a standard normal."""
+    elements: np.ndarray
+    """The flat index in the quantity of each row."""
+    name: str = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    measure: Measure = field(metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        return len(self.value)
+
+    @property
+    def is_soft(self) -> bool:
+        return self.scale is not None
+
+    @property
+    def has_free_scale(self) -> bool:
+        return isinstance(self.scale, Traced)
+
+    def label(self, row: int) -> str:
+        return element_label(self.name, self.shape, self.elements[row])
+
+    def gap(self, values: Values) -> Array:
+        return self._rows(self.quantity(values)) - self.value
+
+    def scale_at(self, values: Values) -> Array:
+        if isinstance(self.scale, Traced):
+            return self._rows(self.scale(values))
+        return jnp.zeros(self.size) if self.scale is None else jnp.asarray(self.scale)
+
+    def log_noise(self, noise: Array) -> Array:
+        if self.noise is None:
+            return -0.5 * jnp.sum(noise**2 + np.log(2 * np.pi))
+        if self.size == np.prod(self.shape):
+            return self.noise(noise.reshape(self.shape)).sum()
+        padded = jnp.zeros(self.shape).ravel().at[self.elements].set(noise)
+        return self._rows(self.noise(padded.reshape(self.shape))).sum()
+
+    def _rows(self, array: Array) -> Array:
+        flat = jnp.broadcast_to(array, self.shape).ravel().astype(float)
+        return flat if len(flat) == self.size else flat[self.elements]
+
+
+def state_constraint(
+    program: Program,
+    quantity: Quantity,
+    value: Any,
+    scale: Any,
+    noise: Distribution | None,
+    measure: Measure,
+    name: str,
+) -> tuple[Constraint, ...]:
+    """Check a user's constraint. A scale with some zeros gives a rigid part and a soft part."""
+    if measure not in ("conditional", "surface"):
+        raise ModelError(
+            f"The measure of {name!r} must be 'conditional' or 'surface', not {measure!r}."
+        )
+    traced = _trace_quantity(program, quantity, f"the quantity {name!r}")
+    shape = traced.types.shape
+    if not traced.types.size:
+        raise ModelError(f"The quantity {name!r} is empty: its shape is {shape}.")
+    if not program.parameters_behind(traced.reads()):
+        raise ModelError(
+            f"The quantity {name!r} depends on no parameter, so there is nothing to constrain. "
+            f"Compute it from some of: {', '.join(program.parameters)}."
+        )
+    value = _rows(value, shape, f"The value of {name!r}")
+    whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure)
+    log_noise = None if noise is None else _trace_noise(noise, shape, name)
+
+    if isinstance(scale, str) or callable(scale):
+        scale = _trace_quantity(program, scale, f"the scale of {name!r}")
+        check_broadcast(scale.types.shape, shape, f"The scale of {name!r}")
+        return (replace(whole, scale=scale, noise=log_noise),)
+    if scale is None and noise is not None:
+        raise ModelError(f"{name!r} has `noise` but no `scale`: give a scale to make it soft.")
+    scale = _rows(0.0 if scale is None else scale, shape, f"The scale of {name!r}")
+    if (scale < 0).any():
+        raise ModelError(
+            f"The scale of {name!r} is negative ({scale.min():g}). "
+            "Give a positive scale for a soft constraint, or 0 for a rigid one."
+        )
+    soft = scale > 0
+    if noise is not None and noise.event_shape and soft.any() and not soft.all():
+        raise ModelError(
+            f"{name!r} has multivariate noise and a scale with zeros: "
+            "state the rigid elements as a constraint of their own."
+        )
+    rigid_part = replace(whole, value=value[~soft], elements=whole.elements[~soft])
+    soft_part = replace(
+        whole, value=value[soft], elements=whole.elements[soft], scale=scale[soft], noise=log_noise
+    )
+    return tuple(part for part in (rigid_part, soft_part) if part.size)
+
+
+def _rows(numbers: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+    array = finite_array(numbers, what)
+    check_broadcast(array.shape, shape, what)
+    return np.broadcast_to(array, shape).flatten()
+
+
+def _trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
+    if not (isinstance(quantity, str) or callable(quantity)):
+        raise ModelError(f"Give {what} as a name or a function of `p`, not {quantity!r}.")
+    traced = trace(
+        lambda values: evaluate_quantity(quantity, values, what[0].upper() + what[1:]),
+        program.values.types,
+        what,
+    )
+    if program.parameters_behind(traced.reads()) and traced.types.dtype.kind != "f":
+        raise ModelError(
+            f"The dtype of {what} is {traced.types.dtype}, but it must be real and continuous. "
+            "Write an equation as the difference of its sides, not with `==`."
+        )
+    return traced
+
+
+def _trace_noise(noise: Distribution, shape: tuple[int, ...], name: str) -> Traced:
+    what = f"The noise of {name!r}"
+    if not isinstance(noise, Distribution):
+        raise ModelError(f"{what} must be a NumPyro distribution, such as dist.StudentT(4).")
+    support = noise.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if not isinstance(support, type(constraints.real)):
+        raise ModelError(f"{what} must be a distribution on the reals, not on {noise.support}.")
+    check_broadcast(noise.shape(), shape, what)
+    example = jax.ShapeDtypeStruct(shape, np.float64)
+    return trace(noise.log_prob, example, f"the noise of {name!r}")

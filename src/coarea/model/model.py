@@ -1,0 +1,110 @@
+"""What the user said: a program, and the constraints on it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from numpyro.distributions import Distribution
+
+from coarea.errors import ModelError
+from coarea.model.constraint import Constraint, Measure, state_constraint
+from coarea.model.program import Program
+from coarea.model.quantity import Quantity
+from coarea.model.traced import Traced
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A Bayesian model with equality constraints. It is immutable: methods return a new one.
+
+    Build one with `from_numpyro` or `from_log_density`.
+    """
+
+    program: Program
+    constraints: tuple[Constraint, ...] = ()
+    has_likelihood: bool = True
+
+    def constrain(
+        self,
+        quantity: Quantity,
+        value: Any = 0.0,
+        *,
+        scale: Any = None,
+        noise: Distribution | None = None,
+        measure: Measure = "conditional",
+        name: str | None = None,
+    ) -> "Model":
+        """Require a quantity to equal a value, exactly or nearly.
+
+        Parameters
+        ----------
+        quantity
+            The name of a parameter or derived quantity, or a JAX function of the dict `p` that
+            holds them all. It may have any shape.
+        value
+            A number, or an array that broadcasts to the quantity.
+        scale
+            None or 0 makes the constraint rigid. A number, an array or a quantity makes it
+            soft: quantity = value + scale × noise.
+        noise
+            A NumPyro distribution on the reals. The default is a standard normal.
+        measure
+            "conditional" conditions on the quantity, as if it were observed. "surface" takes
+            the density with respect to area on the level set, in the declared parameters.
+        name
+            What messages call this constraint. The default is the quantity's name.
+        """
+        name = name or self._default_name(quantity)
+        added = state_constraint(self.program, quantity, value, scale, noise, measure, name)
+        constraints = self.constraints + added
+        rows = sum(c.size for c in constraints if c.measure == "surface")
+        if rows > self.program.layout.size:
+            raise ModelError(
+                f"With {name!r}, the surface measure has more equations ({rows}) than parameters "
+                f"({self.program.layout.size}), so det G is zero everywhere. "
+                "Use measure='conditional', or leave out the redundant equations."
+            )
+        return replace(self, constraints=constraints)
+
+    def prior(self) -> "Model":
+        """The model without its likelihood. Constraints and factors stay."""
+        return replace(self, has_likelihood=False)
+
+    @cached_property
+    def log_terms(self) -> Traced:
+        """The density's terms by statement, and the bijectors' log Jacobians by parameter."""
+        dropped = frozenset() if self.has_likelihood else self.program.likelihood
+        return self.program.run.select(
+            lambda run: (
+                {name: term for name, term in run.terms.items() if name not in dropped},
+                run.log_jacobians,
+            )
+        )
+
+    def __repr__(self) -> str:
+        types = self.program.values.types
+
+        def listed(names: tuple[str, ...]) -> str:
+            return ", ".join(f"{name}{list(types[name].shape) or ''}" for name in names) or "none"
+
+        constraints = ", ".join(
+            f"{c.name} ({'soft' if c.is_soft else 'rigid'}, {c.measure})" for c in self.constraints
+        )
+        return (
+            f"coarea.Model\n  parameters: {listed(self.program.parameters)}\n"
+            f"  derived: {listed(self.program.derived)}\n  constraints: {constraints or 'none'}"
+        )
+
+    def _default_name(self, quantity: Quantity) -> str:
+        name = quantity if isinstance(quantity, str) else getattr(quantity, "__name__", "<lambda>")
+        if name != "<lambda>":
+            return name
+        return f"constraint_{len({c.name for c in self.constraints}) + 1}"
+
+
+def require_model(model: object, caller: str) -> None:
+    if not isinstance(model, Model):
+        raise ModelError(
+            f"`{caller}` takes a coarea Model, not {type(model).__name__}. "
+            "Build one with coarea.from_numpyro or coarea.from_log_density."
+        )

@@ -1,0 +1,109 @@
+"""A model in the form that every front end produces."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from coarea.model.traced import Traced
+
+Values = dict[str, Array]
+
+
+class Evaluation(NamedTuple):
+    """One run of a model, as a function of its unconstrained coordinates."""
+
+    values: Values
+    """Parameters on their declared scale, and derived quantities."""
+    terms: Values
+    """The log density of each statement, element by element."""
+    subjects: Values
+    """The left side of each statement that does not declare a parameter."""
+    log_jacobians: Values
+    """Of each parameter's bijector."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    free_shape: tuple[int, ...]
+    """The shape of its unconstrained coordinates."""
+    elementwise: bool
+    """Whether its bijector maps each coordinate to one element."""
+
+
+@jax.tree_util.register_static
+class Layout(tuple[Parameter, ...]):
+    """Where each parameter lies in the flat vector of unconstrained coordinates."""
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        ends = np.cumsum([0, *(prod(parameter.free_shape) for parameter in self)]).tolist()
+        return {parameter.name: slice(*ends[i : i + 2]) for i, parameter in enumerate(self)}
+
+    @property
+    def size(self) -> int:
+        return sum(prod(parameter.free_shape) for parameter in self)
+
+    @property
+    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {p.name: jax.ShapeDtypeStruct(p.free_shape, np.float64) for p in self}
+
+    def unravel(self, flat: Any) -> Values:
+        slices = self.slices
+        return {p.name: flat[slices[p.name]].reshape(p.free_shape) for p in self}
+
+    def label(self, coordinate: int) -> str:
+        """The name of the parameter, or of its element, that a coordinate stands for."""
+        for parameter, where in zip(self, self.slices.values(), strict=True):
+            if coordinate < where.stop:
+                shape = parameter.free_shape if parameter.elementwise else ()
+                return element_label(parameter.name, shape, coordinate - where.start)
+        raise IndexError(coordinate)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    layout: Layout
+    derived: tuple[str, ...]
+    run: Traced
+    """Maps unconstrained coordinates, by parameter, to an `Evaluation`."""
+    unconstrain: Callable[[Values], Values]
+    """Maps the parameters on their declared scale to their unconstrained coordinates."""
+    likelihood: frozenset[str]
+    """The terms that are statements on data; all others are prior."""
+    dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.layout)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.parameters + self.derived
+
+    @cached_property
+    def values(self) -> Traced:
+        return self.run.select(lambda run: run.values)
+
+    @cached_property
+    def observed(self) -> dict[str, np.ndarray]:
+        data = self.run.select(
+            lambda run: {name: x for name, x in run.subjects.items() if name in self.likelihood}
+        )
+        origin = self.layout.unravel(np.zeros(self.layout.size))
+        return {name: np.array(value) for name, value in data(origin).items()}
+
+    def parameters_behind(self, names: set[str]) -> set[str]:
+        """The parameters that these quantities may depend on."""
+        return self.run.select(lambda run: [run.values[name] for name in sorted(names)]).reads()
+
+
+def element_label(name: str, shape: tuple[int, ...], index: int) -> str:
+    if not shape:
+        return name
+    return f"{name}[{', '.join(str(i) for i in np.unravel_index(index, shape))}]"

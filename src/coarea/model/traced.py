@@ -1,0 +1,126 @@
+"""A user's function, frozen as a JAX program whose data are arguments.
+
+Two functions that compute alike are equal as pytree structures, whatever Python objects they
+came from. So a model built again, or with other data of the same shape, compiles nothing.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from coarea.errors import CoareaError, ModelError
+
+
+@dataclass(frozen=True, eq=False)
+class _Code:
+    jaxpr: Jaxpr
+    inputs: Any
+    outputs: Any
+
+    @cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(f"{self.inputs}{self.outputs}{self.jaxpr}".encode())
+        _hash_embedded_arrays(self.jaxpr, digest)
+        return digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and self.digest == other.digest
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A pure function of one pytree."""
+
+    constants: list[np.ndarray]
+    code: _Code = field(metadata={"static": True})
+
+    def __call__(self, argument: Any) -> Any:
+        leaves = self.code.inputs.flatten_up_to(argument)
+        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *leaves)
+        return jax.tree.unflatten(self.code.outputs, results)
+
+    @property
+    def types(self) -> Any:
+        """The shapes and dtypes of the result."""
+        avals: list[Any] = [variable.aval for variable in self.code.jaxpr.outvars]
+        types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+        return jax.tree.unflatten(self.code.outputs, types)
+
+    def select(self, part: Callable[[Any], Any]) -> "Traced":
+        """Only `part` of the result, and only the operations that it needs."""
+        jaxpr = self.code.jaxpr
+        places = jax.tree.unflatten(self.code.outputs, range(len(jaxpr.outvars)))
+        chosen, outputs = jax.tree.flatten(part(places))
+        results = [jaxpr.outvars[place] for place in chosen]
+        equations, _ = _slice(jaxpr, results)
+        debug_info = jaxpr.debug_info.with_unknown_names()
+        jaxpr = jaxpr.replace(eqns=equations, outvars=results, debug_info=debug_info)
+        return Traced(self.constants, _Code(jaxpr, self.code.inputs, outputs))
+
+    def reads(self) -> set[str]:
+        """The keys of a dict argument that the result may depend on."""
+        jaxpr = self.code.jaxpr
+        _, live = _slice(jaxpr, jaxpr.outvars)
+        variables = jax.tree.unflatten(self.code.inputs, jaxpr.invars)
+        return {name for name, variable in variables.items() if variable in live}
+
+
+@contextmanager
+def naming_errors(what: str) -> Iterator[None]:
+    """Turn a failure in the user's code into a `ModelError` that says where it happened."""
+    try:
+        yield
+    except CoareaError:
+        raise
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ModelError(
+            f"JAX cannot trace {what}: {str(error).splitlines()[0]}\n"
+            "Use jax.numpy in place of numpy, scipy or math, and jax.numpy.where in place of `if`."
+        ) from error
+    except Exception as error:
+        raise ModelError(f"Tracing {what} failed with {type(error).__name__}: {error}") from error
+
+
+def trace(function: Callable[[Any], Any], example: Any, what: str) -> Traced:
+    """Trace `function` on arguments like `example`; `what` names it in an error."""
+    with naming_errors(what):
+        # JAX caches traces by identity, which would hide data that changed since the last one.
+        closed, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
+    code = _Code(closed.jaxpr, jax.tree.structure(example), jax.tree.structure(result))
+    copies = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+    return Traced(copies, code)
+
+
+def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
+    live = {variable for variable in results if not isinstance(variable, Literal)}
+    equations = []
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(equation.outvars):
+            equations.append(equation)
+            live.update(x for x in equation.invars if not isinstance(x, Literal))
+    return equations[::-1], live
+
+
+def _hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:
+    """Printing a program leaves out the arrays in literals and in nested programs."""
+    arrays = [x.val for x in jaxpr.outvars if isinstance(x, Literal)]
+    for equation in jaxpr.eqns:
+        arrays += [x.val for x in equation.invars if isinstance(x, Literal)]
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if isinstance(inner, ClosedJaxpr | Jaxpr):
+                    arrays += getattr(inner, "consts", [])
+                    _hash_embedded_arrays(getattr(inner, "jaxpr", inner), digest)
+    for array in arrays:
+        digest.update(np.asarray(array).tobytes())

@@ -1,0 +1,133 @@
+"""Find where a model's mass lies and how wide it is, in whatever units it was written."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from coarea.errors import ModelError
+from coarea.reduction.probe import Probe
+
+# Independent fits from dispersed points, so that they may settle in different modes.
+_FITS = 4
+_PAIRS = 6
+_MAX_ITERATIONS = 50
+_MEDIAN_ABS_NORMAL = 0.6745
+
+
+class Cloud(NamedTuple):
+    """A rough diagonal Gaussian for the density before any constraint."""
+
+    centres: np.ndarray
+    scale: np.ndarray
+
+    def draw(self, rng: np.random.Generator, count: int, spread: np.ndarray | float) -> np.ndarray:
+        noise = rng.standard_normal((count, len(self.scale))) * np.reshape(spread, (-1, 1))
+        return self.centres[np.arange(count) % len(self.centres)] + self.scale * noise
+
+
+def fit_cloud(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = None) -> Cloud:
+    """Coordinates that only the constraints confine take their width from those."""
+    first = Cloud(_finite_points(probe, rng, hint), np.ones(probe.size))
+    cloud, flat, runaway = _fit(probe, rng, first, np.zeros(probe.size, bool))
+    loose = flat | runaway
+    if not loose.any():
+        return cloud
+    cloud = Cloud(*(np.where(loose, a, b) for a, b in zip(first, cloud, strict=True)))
+    if probe.n_rows:
+        cloud = _size_by_constraints(probe, rng, cloud, loose)
+    if runaway.any() and not loose.all():
+        # A runaway has dragged the others along.
+        restart = Cloud(*(np.where(loose, a, b) for a, b in zip(cloud, first, strict=True)))
+        cloud, *_ = _fit(probe, rng, restart, loose)
+    return cloud
+
+
+def _fit(
+    probe: Probe, rng: np.random.Generator, start: Cloud, frozen: np.ndarray
+) -> tuple[Cloud, np.ndarray, np.ndarray]:
+    """Damped Newton steps on the smoothed density, with a diagonal Hessian.
+
+    Smoothing over the current width keeps a hierarchical model out of its funnel's neck.
+    Also returns the coordinates that the density ignores, and those that it drives away.
+    """
+    centres = start.centres
+    scale, last_step = start.scale * np.ones_like(centres), np.zeros_like(centres)
+    reach, flat = scale.copy(), np.ones(probe.size, bool)
+    for _ in range(_MAX_ITERATIONS):
+        offsets = scale * rng.standard_normal((_PAIRS, *centres.shape))
+        points = np.stack([centres + offsets, centres - offsets])
+        log_density, gradients = probe.log_density(points.reshape(-1, probe.size))
+        usable = np.isfinite(log_density).reshape(points.shape[:-1]).all(axis=0)
+        ahead, behind = gradients.reshape(points.shape) * scale * ~frozen
+        slope = _median((ahead + behind) / 2, usable)
+        stiffness = _median(np.abs(ahead - behind) / 2, usable) / _MEDIAN_ABS_NORMAL
+        blind = ~usable.any(axis=0)[:, None]
+        level = (slope == 0) & (stiffness == 0)
+        flat &= level.all(axis=0)
+
+        newton = scale * slope / np.maximum(stiffness, 1e-12)
+        reach *= np.where(newton * last_step < 0, 0.3, np.where(np.abs(newton) > reach, 3.0, 1.0))
+        reach = np.maximum(reach, 0.1 * scale)
+        last_step = np.clip(0.7 * newton, -reach, reach)
+        moved = centres + last_step
+        inside = np.isfinite(probe.log_density(moved)[0])[:, None]
+        centres, reach = np.where(inside, moved, centres), np.where(inside, reach, 0.3 * reach)
+        growth = np.where(level, 1.0, np.clip(np.maximum(stiffness, 1e-12) ** -0.5, 0.05, 4.0))
+        # Beside a region with no density, the width is that of the room there is.
+        cramped = usable.mean(axis=0)[:, None] < 0.5
+        growth = np.where(cramped, np.minimum(growth, np.where(blind, 0.2, 0.7)), growth)
+        scale = scale * np.where(frozen, 1.0, growth)
+        settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale)
+        if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:
+            break
+    escaping = (np.abs(newton) > 100 * scale) | (np.abs(centres) + scale > 1e18) | blind
+    runaway = escaping.mean(axis=0) >= 0.5
+    return Cloud(centres, np.exp(np.median(np.log(scale), axis=0))), flat, runaway & ~flat
+
+
+def _median(pairs: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """Over the usable pairs of each fit; zero where there is none."""
+    ordered = np.sort(np.where(usable[..., None], pairs, np.inf), axis=0)
+    count, fits = usable.sum(axis=0), np.arange(usable.shape[1])
+    middle = (ordered[(count - 1) // 2, fits] + ordered[count // 2, fits]) / 2
+    return np.where(np.isfinite(middle), middle, 0.0)
+
+
+def _finite_points(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None) -> np.ndarray:
+    """One point with a finite density for each fit, from ever less likely magnitudes."""
+    for exponent in (0, -1, 1, -2, 2, -3, 3, -5, 5, -7, 7, -9, 9, -12, 12):
+        points = 10.0**exponent * rng.uniform(-2, 2, (16 * _FITS, probe.size))
+        points[8 * _FITS :] = np.abs(points[8 * _FITS :]) * np.resize([1, -1], (8 * _FITS, 1))
+        if hint is not None:
+            points = np.vstack([points, hint])
+        found = points[np.isfinite(probe.log_density(points)[0])]
+        if len(found):
+            return found[np.arange(_FITS) % len(found)]
+    terms, _ = probe.density.log_terms(rng.uniform(-2, 2, probe.size))  # type: ignore[arg-type]
+    faults = [f"{name!r} is {float(x)}" for name, x in terms.items() if not np.isfinite(x)]
+    raise ModelError(
+        f"The log density is not finite at any point tried: {', '.join(faults) or 'its gradient is not'}. "
+        "Look for NaN in the data, data outside a distribution's support, and bounds that are "
+        "not declared; or pass `init`."
+    )
+
+
+def _size_by_constraints(
+    probe: Probe, rng: np.random.Generator, cloud: Cloud, flat: np.ndarray
+) -> Cloud:
+    """Make each `flat` coordinate as wide as it takes to move some constraint to its value."""
+    count = probe.affordable(16, 3)
+    cloud = cloud._replace(centres=np.where(flat, 0.0, cloud.centres))
+    gaps, _, scales = probe.rows(cloud._replace(scale=cloud.scale * ~flat).draw(rng, count, 1.0))
+    reference = np.nan_to_num(np.median(np.abs(gaps) + np.abs(scales), axis=0), posinf=0.0)
+    reference = np.where(reference > 0, reference, np.inf)
+    scale = np.where(flat, 1.0, cloud.scale)
+    for _ in range(30):
+        _, jacobians, _ = probe.rows(cloud._replace(scale=scale).draw(rng, count, 1.0))
+        slopes = np.median(np.nan_to_num(np.abs(jacobians), posinf=0.0), axis=0)
+        effect = (slopes * scale / reference[:, None]).max(axis=0)
+        growth = np.where(flat & (effect > 0), np.clip(effect**-0.4, 1e-3, 30.0), 1.0)
+        scale = scale * growth
+        if np.abs(np.log(growth)).max() < 0.4:
+            break
+    return cloud._replace(scale=scale)

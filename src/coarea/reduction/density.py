@@ -1,0 +1,65 @@
+"""A model as functions of one flat vector of unconstrained coordinates."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from coarea.model.constraint import Constraint
+from coarea.model.model import Model
+from coarea.model.program import Layout, Values
+from coarea.model.traced import Traced
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Density:
+    layout: Layout
+    traced_values: Traced
+    traced_terms: Traced
+    constraints: tuple[Constraint, ...]
+
+    @classmethod
+    def of(cls, model: Model) -> "Density":
+        program = model.program
+        return cls(program.layout, program.values, model.log_terms, model.constraints)
+
+    def values(self, coordinates: Array) -> Values:
+        return self.traced_values(self.layout.unravel(coordinates))
+
+    def log_terms(self, coordinates: Array) -> tuple[Values, Values]:
+        """By name: the log density of each statement, and each bijector's log Jacobian."""
+        return jax.tree.map(jnp.sum, self.traced_terms(self.layout.unravel(coordinates)))
+
+    def log_unconstrained(self, coordinates: Array) -> Array:
+        """The log density of the coordinates before any constraint."""
+        return sum(jax.tree.leaves(self.log_terms(coordinates)), jnp.zeros(()))
+
+    def gaps(self, coordinates: Array) -> Array:
+        """quantity - value, for the rows of all constraints."""
+        values = self.values(coordinates)
+        return join([constraint.gap(values) for constraint in self.constraints])
+
+    def scales(self, coordinates: Array) -> Array:
+        values = self.values(coordinates)
+        return join([constraint.scale_at(values) for constraint in self.constraints])
+
+    def per_row(self, by_constraint: list) -> np.ndarray:
+        """Repeat one entry per constraint for each of its rows."""
+        return np.repeat(by_constraint, [c.size for c in self.constraints]).astype(int)
+
+    def rows_where(self, by_constraint: list[bool]) -> np.ndarray:
+        return np.flatnonzero(self.per_row(by_constraint))
+
+    def row_label(self, row: int) -> str:
+        for constraint in self.constraints:
+            if row < constraint.size:
+                return constraint.label(row)
+            row -= constraint.size
+        raise IndexError(row)
+
+
+def join(vectors: list[Array]) -> Array:
+    return jnp.concatenate(vectors) if vectors else jnp.zeros(0)

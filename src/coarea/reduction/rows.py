@@ -1,0 +1,100 @@
+"""Judge the constraint rows from their values in the cloud."""
+
+from typing import Literal
+
+import numpy as np
+
+from coarea.errors import InfeasibleError, ModelError
+from coarea.reduction.cloud import Cloud
+from coarea.reduction.probe import Probe
+
+Method = Literal["auto", "manifold", "penalty"]
+
+# A penalty this many times narrower than the cloud shortens every step by as much.
+_TIGHT = 4.0
+
+
+class RowSurvey:
+    def __init__(self, probe: Probe, cloud: Cloud, rng: np.random.Generator) -> None:
+        self._density = probe.density
+        count = probe.affordable(24, 4)
+        points = cloud.draw(rng, count, np.resize([1.0, 1.0, 3.0], count))
+        for spread in (0.1, 10.0, 0.0):
+            if self._is_defined(*probe.rows(points)).any():
+                break
+            points = np.abs(cloud.draw(rng, count, 1.0)) if not spread else cloud.draw(rng, count, spread)
+        gaps, jacobians, scales = probe.rows(points)
+        defined = self._is_defined(gaps, jacobians, scales)
+        if not defined.any():
+            row = np.argmax((~np.isfinite(gaps + jacobians.sum(axis=2) + scales)).sum(axis=0))
+            raise ModelError(
+                f"The quantity {self._density.row_label(row)!r}, its gradient or its scale is not "
+                "finite at any point tried. Look for NaN in the data, and declare the bounds "
+                "that its functions need."
+            )
+        self.points, self.gaps, self.scales = points[defined], gaps[defined], scales[defined]
+        self.jacobians = jacobians[defined] * cloud.scale
+
+        # A row that never varies, such as the sum of a simplex, has rounding for a gradient.
+        nudges = 0.01 * rng.standard_normal(self.points.shape)
+        change = probe.rows(self.points + nudges * cloud.scale)[0] - self.gaps
+        predicted = (self.jacobians @ nudges[..., None])[..., 0]
+        below_rounding = np.abs(predicted) < 1e-13 * np.abs(self.gaps)
+        self.varies = (
+            (np.abs(change - predicted) < 0.5 * np.abs(predicted))
+            | (below_rounding & (predicted != 0))
+        ).any(axis=0)
+        self._check_scales()
+        self._check_constant_rows()
+
+    def choose_lifted(self, method: Method) -> tuple[bool, ...]:
+        """Lift a tight constraint, unless it leaves no direction free to move along."""
+        lifted = []
+        owners = self._density.per_row(list(range(len(self._density.constraints))))
+        for index, constraint in enumerate(self._density.constraints):
+            if not constraint.is_soft or method != "auto":
+                lifted.append(constraint.is_soft and method == "manifold")
+                continue
+            rows = owners == index
+            stiffness = self.jacobians[:, rows] / np.abs(self.scales[:, rows, None])
+            stiffness = stiffness[:, :, stiffness.any(axis=(0, 1))]
+            singular_values = np.median(np.linalg.svd(stiffness, compute_uv=False), axis=0)
+            m, n = stiffness.shape[1:]
+            if m > n:
+                is_ridge = n > 0 and singular_values[0] > 100 * max(singular_values[-1], 1.0)
+                lifted.append(bool(is_ridge and m <= 100))
+            else:
+                lifted.append(bool(constraint.has_free_scale or singular_values[0] > _TIGHT))
+        return tuple(lifted)
+
+    @staticmethod
+    def _is_defined(gaps: np.ndarray, jacobians: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
+
+    def _check_scales(self) -> None:
+        free = self._density.rows_where([c.has_free_scale for c in self._density.constraints])
+        for row in free[(self.scales[:, free] <= 0).mean(axis=0) > 0.2]:
+            raise ModelError(
+                f"The scale of {self._density.row_label(row)!r} is zero or negative for plausible "
+                f"parameters ({self.scales[:, row].min():g}). Declare it positive."
+            )
+
+    def _check_constant_rows(self) -> None:
+        density, start = self._density, 0
+        for constraint in density.constraints:
+            rows = np.arange(start, start := start + constraint.size)
+            if constraint.has_free_scale:
+                continue
+            if not self.jacobians[:, rows].any():
+                raise ModelError(
+                    f"The quantity {constraint.name!r} depends on no parameter smoothly: its "
+                    "gradient is zero at every point tried. Look for rounding, a comparison or "
+                    "a factor of zero in it."
+                )
+            misses = np.abs(self.gaps[:, rows]).min(axis=0)
+            unmet = ~self.varies[rows] & (misses > 1e-12 * np.maximum(np.abs(constraint.value), 1))
+            for row in np.flatnonzero(unmet & (not constraint.is_soft)):
+                raise InfeasibleError(
+                    f"{constraint.label(row)!r} does not vary with the parameters, and misses its "
+                    f"value by a residual of {misses[row]:.3g}. Correct the value or drop the row."
+                )

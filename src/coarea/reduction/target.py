@@ -1,0 +1,95 @@
+"""A model as the sampler sees it: a log density on Rⁿ, conditioned on a residual being zero."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from coarea.geometry.frame import Redundancy
+from coarea.geometry.rank import Rows
+from coarea.model.constraint import Constraint
+from coarea.model.program import Values
+from coarea.reduction.density import Density, join
+from coarea.reduction.surface import Surface
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ReducedTarget:
+    """A position holds the model's coordinates, and then the noise of each lifted row.
+
+    Lifting turns quantity = value + scale × noise into a rigid constraint on both. Integrating
+    the noise out gives back the soft density with its normaliser, 1 / scale, at any scale.
+    """
+
+    density: Density
+    rigid: Rows
+    surface: Surface | None
+    redundancy: Redundancy | None
+    lifted: tuple[bool, ...] = field(metadata={"static": True})
+    """For each constraint. A soft constraint that is not lifted is a penalty."""
+
+    @property
+    def n_lifted(self) -> int:
+        return len(self.density.rows_where(list(self.lifted)))
+
+    @property
+    def size(self) -> int:
+        return self.density.layout.size + self.n_lifted
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.rigid.kept) + self.n_lifted
+
+    @property
+    def rank(self) -> int:
+        return self.rigid.rank + self.n_lifted
+
+    def coordinates(self, position: Array) -> Array:
+        return position[: self.density.layout.size]
+
+    def log_density(self, position: Array) -> Array:
+        coordinates = self.coordinates(position)
+        values = self.density.values(coordinates)
+        total = self.density.log_unconstrained(coordinates)
+        for constraint, noise in self._soft(position):
+            scale = constraint.scale_at(values)
+            if noise is None:
+                noise = constraint.gap(values) / scale
+                total -= jnp.log(scale).sum()
+            total += constraint.log_noise(noise)
+            if constraint.has_free_scale:
+                total = jnp.where(jnp.all(scale > 0), total, -jnp.inf)
+        if self.surface is not None:
+            total += self.surface.half_log_gram(self.density, coordinates)
+        return total
+
+    def residual(self, position: Array) -> Array:
+        coordinates = self.coordinates(position)
+        rigid = [self.rigid.take(self.density.gaps(coordinates))] if self.rigid.kept else []
+        return join(rigid + self._lifted_residuals(position, self.density.values(coordinates)))
+
+    def record(self, position: Array) -> tuple[Values, Array]:
+        """The model's values, and the largest residual, also of rows dropped as redundant."""
+        values = self.density.values(self.coordinates(position))
+        rigid = [c.gap(values) for c in self.density.constraints if not c.is_soft]
+        residuals = join(rigid + self._lifted_residuals(position, values))
+        return values, jnp.max(jnp.abs(residuals), initial=0.0)
+
+    def _soft(self, position: Array) -> list[tuple[Constraint, Array | None]]:
+        """Each soft constraint, with its noise if it is lifted."""
+        soft: list[tuple[Constraint, Array | None]] = []
+        start = self.density.layout.size
+        for constraint, lifted in zip(self.density.constraints, self.lifted, strict=True):
+            if constraint.is_soft:
+                soft.append((constraint, position[start:][: constraint.size] if lifted else None))
+                start += lifted * constraint.size
+        return soft
+
+    def _lifted_residuals(self, position: Array, values: Values) -> list[Array]:
+        return [
+            constraint.gap(values) - constraint.scale_at(values) * noise
+            for constraint, noise in self._soft(position)
+            if noise is not None
+        ]
