@@ -5,6 +5,9 @@ import numpy as np
 
 import coarea
 from benchmarks.constants import BONDS, CONCENTRATION, CURVE_SCALE, STIFFNESS, TILT
+from coarea.geometry.rank import Rows
+from coarea.reduction.density import Density
+from coarea.reduction.target import ReducedTarget
 from examples import milk
 
 
@@ -51,6 +54,13 @@ def chain(scale=None, bonds=BONDS):
 def milk_model(scale=None):
     model = coarea.from_numpyro(milk.spending, milk.DATA["direct_est"], milk.DATA["std_error"])
     return model.constrain("regional_mean", milk.BENCHMARKS, scale=scale)
+
+
+def soft_log_density(model):
+    """The log density of a model whose constraints are all penalties, and its dimension."""
+    density = Density.of(model)
+    target = ReducedTarget(density, Rows(()), None, None, (False,) * len(model.constraints))
+    return target.log_density, target.size
 
 
 PROBLEMS = {

@@ -2,24 +2,31 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from contextlib import AbstractContextManager, suppress
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+from threadpoolctl import ThreadpoolController
 
 # Chains occupy the cores, so one program must not spread over them.
-_ONE_CORE = {"xla_cpu_multi_thread_eigen": False}
-_ONE_KERNEL: dict[str, Any] = {
-    **_ONE_CORE,
+_ONE_CORE: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}
+_ONE_KERNEL = _ONE_CORE | {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "small-while-loop-hoisting",
-    # Where this option exists, a scatter can join the kernel only with it off.
-    **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
+# From JAX 0.11 on, an update inside a kernel copies the whole array.
+_UPDATES_IN_PLACE = jax.__version_info__ < (0, 11)
+if _UPDATES_IN_PLACE:
+    # With these off, a scatter becomes a loop, which a kernel can hold.
+    _ONE_KERNEL["xla_cpu_use_fusion_emitters"] = False
+BUFFER_SIZE = 2**17 if _UPDATES_IN_PLACE else 2**13
+"""How many numbers a compiled loop can collect at no cost."""
 _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
 # From this many multiplications on, a library's matrix product repays leaving the kernel.
 _LARGE_PRODUCT = 100_000
@@ -32,13 +39,23 @@ def compiled(function: Callable[..., Any], *arguments: Any, hot: bool = True) ->
     A function that is not `hot` runs so briefly that optimising it would cost more than it saves.
     """
     leaves, structure = jax.tree.flatten(arguments)
-    types = tuple(jax.ShapeDtypeStruct(np.shape(x), jax.numpy.result_type(x)) for x in leaves)
+    types = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
     return _compile(function, structure, types, hot)
 
 
 def on_cpu(tree: Any) -> Any:
     """Move arrays to where executables run, so that a call does not copy them again."""
     return jax.device_put(tree, jax.devices("cpu")[0])
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """Idle BLAS threads spin, which takes the cores away from the chains."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@lru_cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 class Rowwise:
@@ -63,37 +80,46 @@ class Rowwise:
 
 @lru_cache
 def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda context, rows: jax.lax.map(lambda row: function(context, row), rows)
+    return jax.vmap(function, in_axes=(None, 0))
 
 
 @lru_cache(maxsize=128)
 def _compile(
     function: Callable[..., Any], structure: Any, types: tuple[Any, ...], hot: bool
 ) -> Callable[..., Any]:
-    """Emit the whole program as one kernel where XLA can.
-
-    XLA otherwise dispatches each operation on its own, which takes longer than the arithmetic
-    of a small model. The tag is the one XLA puts on loops that it finds small enough itself.
-    """
     arguments = jax.tree.unflatten(structure, types)
     effort = {} if hot else {"xla_backend_optimization_level": 1}
-    inner = jax.jit(lambda *arguments: function(*arguments))
-
-    def one_kernel(*arguments: Any) -> Any:
-        (first, *rest), outputs = jax.tree.flatten(inner(*arguments))
-        first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.unflatten(outputs, [first, *rest])
-
+    jitted = jax.jit(lambda *arguments: function(*arguments))
     with jax.default_device(jax.devices("cpu")[0]):
-        traced = jax.jit(one_kernel).trace(*arguments)
-        if not any(map(_is_large_product, _equations(traced.jaxpr.jaxpr))):
-            lowered = traced.lower()
+        traced = jitted.trace(*arguments)
+        if not any(map(_is_slow_in_kernel, _equations(traced.jaxpr.jaxpr))):
+            lowered = jax.jit(partial(_as_one_kernel, jitted)).lower(*arguments)
             if not _NEEDS_RUNTIME.search(lowered.as_text()):
-                try:
-                    return lowered.compile(_ONE_KERNEL | effort)
-                except jax.errors.JaxRuntimeError:
-                    pass  # This XLA cannot put some operation in a kernel.
-        return inner.lower(*arguments).compile(_ONE_CORE | effort)
+                # Other operations that cannot be in a kernel come to light only here.
+                with suppress(jax.errors.JaxRuntimeError):
+                    executable = lowered.compile(_ONE_KERNEL | effort)
+                    return lambda *arguments: executable(*arguments)[1]
+        return traced.lower().compile(_ONE_CORE | effort)
+
+
+def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> tuple[jax.Array, Any]:
+    """Have XLA emit the call as one kernel, by the tag that it gives to tiny loops itself.
+
+    XLA otherwise dispatches each operation on its own, which takes several times as long as
+    the arithmetic of a small model.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+
+    @jax.jit
+    def kernel(*inputs: jax.Array) -> tuple[jax.Array, Any]:
+        # XLA aborts on a kernel that ignores an input, so this one reads them all.
+        touched = sum(x.ravel()[0].astype(float) for x in inputs)
+        remaining = iter(inputs)
+        filled = [next(remaining) if x.size else np.zeros(x.shape, x.dtype) for x in leaves]
+        return jnp.asarray(touched), function(*jax.tree.unflatten(structure, filled))
+
+    touched, result = kernel(*(x for x in leaves if x.size))
+    return set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false"), result
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -102,11 +128,22 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield from _equations(inner)
 
 
-def _is_large_product(equation: JaxprEqn) -> bool:
-    if equation.primitive.name != "dot_general":
+def _is_slow_in_kernel(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    inputs: list[Any] = [variable.aval for variable in equation.invars]
+    outputs: list[Any] = [variable.aval for variable in equation.outvars]
+    if name == "dot_general":
+        (contracted, _), _ = equation.params["dimension_numbers"]
+        is_matrix = sum(length > 1 for length in outputs[0].shape) > 1
+        terms = prod(inputs[0].shape[axis] for axis in contracted)
+        return is_matrix and outputs[0].size * terms >= _LARGE_PRODUCT
+    if name == "dynamic_update_slice":
+        copied = outputs[0].size
+    elif name.startswith("scatter"):
+        copied = outputs[0].size * prod(inputs[1].shape[:-1])
+    elif name == "scan":
+        length = equation.params["length"]
+        copied = length * sum(x.size for x in outputs if x.shape[:1] == (length,))
+    else:
         return False
-    (contracted, _), _ = equation.params["dimension_numbers"]
-    left: Any = equation.invars[0].aval
-    result: Any = equation.outvars[0].aval
-    is_matrix = sum(length > 1 for length in result.shape) > 1
-    return is_matrix and result.size * prod(left.shape[i] for i in contracted) >= _LARGE_PRODUCT
+    return not _UPDATES_IN_PLACE and copied > 4 * BUFFER_SIZE

@@ -22,10 +22,12 @@ class Projection(NamedTuple):
 
 class _Iterate(NamedTuple):
     multipliers: Array
-    image: Array
+    """The next to try."""
+    corrected: Array
+    """The best so far, after its own Newton step."""
     error: Array
     square: Array
-    improving: Array
+    setbacks: Array
     count: Array
 
 
@@ -42,22 +44,31 @@ def project(
     def locate(multipliers: Array) -> Array:
         return start - multipliers @ normals
 
-    def unfinished(last: _Iterate) -> Array:
-        return last.improving & (last.square > TOLERANCE**2) & (last.count < _MAX_ITERATIONS)
+    def unfinished(best: _Iterate) -> Array:
+        # Near the solution a setback may be the secant's fault, so a plain step gets a try.
+        patience = jnp.where(best.square <= ROUNDING_LIMIT**2, 2, 1)
+        hopeful = (best.setbacks < patience) & (best.count < _MAX_ITERATIONS)
+        return hopeful & (best.square > TOLERANCE**2)
 
-    def iterate(last: _Iterate) -> _Iterate:
-        error = solve @ residual(locate(last.multipliers))
-        square, image, change = jnp.sum(error**2), last.multipliers + error, error - last.error
-        improving = square < last.square
-        secant = improving & (last.count > 0) & (square > TOLERANCE**2)
-        mix = jnp.where(secant, jnp.sum(change * error) / jnp.sum(change**2), 0.0)
-        multipliers = image - mix * (image - last.image)
-        return _Iterate(multipliers, image, error, square, improving, last.count + 1)
+    def iterate(best: _Iterate) -> _Iterate:
+        error = solve @ residual(locate(best.multipliers))
+        square, change = jnp.sum(error**2), error - best.error
+        improved = square < best.square
+        corrected = jnp.where(improved, best.multipliers + error, best.corrected)
+        mix = jnp.where(improved & (best.count > 0), change @ error / (change @ change), 0.0)
+        return _Iterate(
+            corrected - mix * (corrected - best.corrected),
+            corrected,
+            jnp.where(improved, error, best.error),
+            jnp.where(improved, square, best.square),
+            jnp.where(improved, 0, best.setbacks + 1),
+            best.count + 1,
+        )
 
-    zeros = jnp.zeros(len(normals))
+    zeros, zero = jnp.zeros(len(normals)), jnp.array(0)
     if not len(zeros):
         return Projection(start, zeros, jnp.array(True))
-    first = _Iterate(zeros, zeros, zeros, jnp.array(jnp.inf), jnp.array(True), jnp.array(0))
-    last = lax.while_loop(unfinished, iterate, first)
-    converged = last.square <= jnp.where(last.improving, TOLERANCE, ROUNDING_LIMIT) ** 2
-    return Projection(locate(last.multipliers), last.multipliers, converged)
+    first = _Iterate(zeros, zeros, zeros, jnp.array(jnp.inf), zero, zero)
+    best = lax.while_loop(unfinished, iterate, first)
+    converged = (best.square <= TOLERANCE**2) | (best.setbacks == 2)
+    return Projection(locate(best.corrected), best.corrected, converged)

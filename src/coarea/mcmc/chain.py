@@ -8,18 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from coarea.compilation import compiled, on_cpu
+from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
 from coarea.mcmc.adaptation import StepSize, warmup_windows
 from coarea.mcmc.halving import select
 from coarea.mcmc.metric import Metric, estimate_metric
 from coarea.mcmc.nuts import Info, nuts
-from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
-_CHUNK_NUMBERS = 2**16
-JITTER = 0.2
 STATS = (*Info._fields, "lp", "energy", "step_size")
 
 
@@ -45,12 +42,12 @@ class Kernel:
 
     def __init__(self, target: Target, size: int, settings: Settings) -> None:
         self._context = on_cpu((target, settings))
-        self.capacity = int(np.clip(_CHUNK_NUMBERS // size, 1, 2048))
+        self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         noise, seeds = np.zeros((self.capacity, size)), np.zeros(self.capacity, np.uint64)
-        example = (Metric.diagonal(np.ones(size)), initial_state(np.ones(size)), True, noise, seeds, 0)
+        example = (Metric.of(np.ones(size)), initial_state(np.ones(size)), True, noise, seeds, 0)
         self._executable = compiled(_advance, *self._context, *example)
 
-    def __call__(self, *arguments: Any) -> tuple[State, tuple[Array, ...]]:
+    def __call__(self, *arguments: Any) -> tuple[State, Array]:
         return self._executable(*self._context, *arguments)
 
 
@@ -60,7 +57,7 @@ class Chain:
     def __init__(
         self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
     ) -> None:
-        self.state, self.metric = initial_state(position), Metric.diagonal(scale)
+        self.state, self.metric = initial_state(position), Metric.of(scale)
         self._kernel = kernel
         self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
         self._noise = np.zeros((kernel.capacity, len(position)))
@@ -87,10 +84,11 @@ class Chain:
             self._noise_rng.standard_normal(out=self._noise[:count])
             self._seeds[:count] = self._seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
-            self.state, outputs = self._kernel(
+            self.state, output = self._kernel(
                 self.metric, self.state, adapt, self._noise, self._seeds, count
             )
-            chunk = Chunk(*(np.asarray(output)[:count].copy() for output in outputs))
+            rows = np.asarray(output).reshape(len(self._noise), -1)[:count].copy()
+            chunk = Chunk(*np.hsplit(rows, self._noise.shape[1] * np.array([1, 2])))
             rate = count / max(time.perf_counter() - began, 1e-6)
             self._chunk_length = int(np.clip(rate * _CHUNK_SECONDS, 1, self._kernel.capacity))
             iterations -= count
@@ -111,21 +109,17 @@ def _advance(
     noise: Array,
     seeds: Array,
     count: Array,
-) -> tuple[State, tuple[Array, ...]]:
-    def transition(i: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-        state, buffers = carry
+) -> tuple[State, Array]:
+    def iterate(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, rows = carry
         step_size = jnp.exp(state.step_size.log_value)
-        # A fixed step can resonate with the target's period, and hide every U-turn.
-        jittered = step_size * (1 + JITTER * (2 * uniform(~seeds[i], 0) - 1))
         halvings = jnp.asarray(settings.max_halvings)
-        draw, info = nuts(target, metric, jittered, halvings, state.position, noise[i], seeds[i])
+        draw, info = nuts(target, metric, step_size, halvings, state.position, noise[i], seeds[i])
         tuned = state.step_size.update(info.acceptance_rate, jnp.asarray(settings.target_accept))
         stats = jnp.array([*info, draw.log_density, draw.energy, step_size], float)
-        buffers = tuple(
-            lax.dynamic_update_index_in_dim(buffer, row, i, 0)
-            for buffer, row in zip(buffers, (draw.position, draw.acceleration, stats), strict=True)
-        )
-        return State(draw.position, select(adapt, tuned, state.step_size)), buffers
+        row = jnp.concatenate([draw.position, draw.acceleration, stats])
+        rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)
+        return State(draw.position, select(adapt, tuned, state.step_size)), rows
 
-    buffers = jnp.zeros_like(noise), jnp.zeros_like(noise), jnp.zeros((len(noise), len(STATS)))
-    return lax.fori_loop(0, count, transition, (state, buffers))
+    width = 2 * noise.shape[1] + len(STATS)
+    return lax.fori_loop(0, count, iterate, (state, jnp.zeros(len(noise) * width)))

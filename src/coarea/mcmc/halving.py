@@ -15,7 +15,7 @@ from coarea.mcmc.rattle import Outcome
 from coarea.mcmc.target import Point
 
 # A division works if the energy stays within a band of this width.
-ENERGY_BAND = 2.0
+ENERGY_BAND = 3.0
 
 Tree = TypeVar("Tree")
 Integrator = Callable[[Array, Point], tuple[Point, Array]]

@@ -1,12 +1,14 @@
 """The metric, as a linear change of coordinates, and how warm-up estimates it."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-_MAX_DIRECTIONS = 32
-# Directions cost time in every step. They pay where they shorten an orbit about this much.
+# Directions cost time in every step, so they are applied in blocks, as many as are in use.
+_BLOCK, _MAX_BLOCKS = 8, 6
+# They pay where they shorten an orbit by about this factor.
 _WORTHWHILE = 2.5
 
 
@@ -18,14 +20,18 @@ class Metric(NamedTuple):
 
     scale: Any
     directions: Any
-    """U, with orthonormal or zero rows."""
+    """U, in blocks of rows that are orthonormal or zero."""
     stretch: Any
-    is_diagonal: Any
+    n_blocks: Any
 
     @classmethod
-    def diagonal(cls, scale: np.ndarray) -> "Metric":
-        rank = min(len(scale), _MAX_DIRECTIONS)
-        return cls(scale, np.zeros((rank, len(scale))), np.zeros(rank), np.array(True))
+    def of(cls, scale: np.ndarray, directions: Any = (), stretch: Any = ()) -> "Metric":
+        size, count = len(scale), len(stretch)
+        shape = min(-(-size // _BLOCK), _MAX_BLOCKS), min(size, _BLOCK)
+        metric = cls(scale, np.zeros((*shape, size)), np.zeros(shape), np.array(-(-count // _BLOCK)))
+        metric.directions.reshape(-1, size)[:count] = np.reshape(directions, (count, size))
+        metric.stretch.reshape(-1)[:count] = stretch
+        return metric
 
     def push(self, vectors: Any) -> Any:
         """Displacements in x, as rows, to displacements in position."""
@@ -35,17 +41,18 @@ class Metric(NamedTuple):
         """Gradients in position, as rows, to gradients in x."""
         return self._stretch(self.scale * gradients)
 
-    def _stretch(self, rows: Any) -> Any:
-        def stretched(rows: Any) -> Any:
-            return rows + (rows @ self.directions.T * self.stretch) @ self.directions
-
-        if isinstance(rows, np.ndarray):
-            return stretched(rows)
-        return lax.cond(self.is_diagonal, lambda rows: rows, stretched, rows)
-
     def gradients(self, forces: np.ndarray) -> np.ndarray:
         """The inverse of `pull`."""
         return self._replace(stretch=1 / (1 + self.stretch) - 1)._stretch(forces) / self.scale
+
+    def _stretch(self, rows: Any) -> Any:
+        def along(block: Any, rows: Any) -> Any:
+            directions = self.directions[block]
+            return rows + (rows @ directions.T * self.stretch[block]) @ directions
+
+        if isinstance(rows, np.ndarray):
+            return reduce(lambda rows, block: along(block, rows), range(self.n_blocks), rows)
+        return lax.fori_loop(0, self.n_blocks, along, rows)
 
 
 def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.ndarray) -> Metric:
@@ -58,23 +65,21 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     draws = (positions - positions.mean(axis=0)) / metric.scale
     forces = metric.gradients(accelerations) * metric.scale
     if not np.ptp(positions, axis=0).any():
-        return Metric.diagonal(metric.scale / np.maximum(np.abs(forces).max(axis=0), 1.0))
+        return Metric.of(metric.scale / np.maximum(np.abs(forces).max(axis=0), 1.0))
     forces -= forces.mean(axis=0)
     ratio = (np.mean(draws**2, axis=0) + 1e-14) / (np.mean(forces**2, axis=0) + 1e-14)
     growth = np.minimum(ratio**0.25, 100.0)
-    estimate = Metric.diagonal(metric.scale * growth)
+    scale, most = metric.scale * growth, metric.stretch.size
 
-    rank = min(len(estimate.stretch), len(draws) // 5)
-    if rank < min(draws.shape[1], 6):
-        return estimate
+    rank = min(most, len(draws) // 5)
+    if rank < min(len(scale), 6):
+        return Metric.of(scale)
     variances, directions = _geometric_mean(draws / growth, forces * growth, rank)
     if max(variances.max(), 1.0) / min(variances.min(), 1.0) < _WORTHWHILE**2:
-        return estimate
-    # What is left over keeps unit variance, so the directions go to the outliers.
-    chosen = np.argsort(-np.abs(np.log(variances)))[: len(estimate.stretch)]
-    estimate.directions[: len(chosen)] = directions[chosen]
-    estimate.stretch[: len(chosen)] = np.sqrt(variances[chosen]) - 1
-    return estimate._replace(is_diagonal=np.array(False))
+        return Metric.of(scale)
+    outlying = np.abs(np.log(variances))
+    chosen = np.argsort(-outlying)[: min(most, np.sum(outlying > np.log(2.0)))]
+    return Metric.of(scale, directions[chosen], np.sqrt(variances[chosen]) - 1)
 
 
 def _geometric_mean(

@@ -1,4 +1,4 @@
-"""The multinomial no-U-turn transition, as one flat loop over the leaves of its tree.
+"""The multinomial no-U-turn transition, without recursion.
 
 Leaf 0 is the start, and leaves 2^j to 2^(j+1) - 1 are the subtree of doubling j. Both ends
 keep their momentum pointing outwards, so time only ever runs forwards.
@@ -36,19 +36,36 @@ class Info(NamedTuple):
     reached_max_treedepth: Array
 
 
-class _Tree(NamedTuple):
+class _Branch(NamedTuple):
+    """The subtree that is growing."""
+
     leaf: Array
+    """The number of the next leaf."""
     tip: Point
-    other_end: Point
     spans: Array
     """Per height, the finished subtree that awaits its sibling: see `_merge`."""
+    height: Array
+    turned: Array
     initial_energy: Array
     draw: Draw
-    weight: Array
-    subtree_draw: Draw
-    subtree_weight: Array
+    log_weight: Array
     info: Info
-    done: Array
+
+    @property
+    def is_whole(self) -> Array:
+        """Whether it has joined the tree: a U-turn in that last merge does not spoil it."""
+        return self.leaf == 1 << self.height
+
+    @property
+    def is_stopped(self) -> Array:
+        return self.turned | (self.info.outcome != Outcome.OK.value)
+
+
+class _Tree(NamedTuple):
+    branch: _Branch
+    other_end: Point
+    draw: Draw
+    log_weight: Array
 
 
 def nuts(
@@ -63,8 +80,8 @@ def nuts(
     """One transition from `position`, given standard normal `noise` and a 64-bit `seed`."""
     integrator = partial(rattle, target, metric)
 
-    def grow(tree: _Tree) -> _Tree:
-        leaf = tree.leaf
+    def add_leaf(branch: _Branch) -> _Branch:
+        leaf, info = branch.leaf, branch.info
         # Leaf 0 is a step of length zero. It evaluates the start and projects the noise,
         # and spares the program a second copy of the model.
         is_start = leaf == 0
@@ -72,75 +89,64 @@ def nuts(
             integrator,
             jnp.where(is_start, 0.0, step_size),
             jnp.where(is_start, 0, max_halvings),
-            tree.tip,
+            branch.tip,
         )
-        tip, energy = step.end, step.end.energy
-        initial_energy = jnp.where(is_start, energy, tree.initial_energy)
-        error = energy - initial_energy
-        diverged = ~(jnp.abs(error) < _DIVERGENCE)
-        outcome = jnp.where(
-            (step.outcome == Outcome.OK.value) & diverged, Outcome.DIVERGED.value, step.outcome
-        )
-        failed = outcome != Outcome.OK.value
-        log_weight = jnp.where(failed, -jnp.inf, -error)
+        energy = step.end.energy
+        initial_energy = jnp.where(is_start, energy, branch.initial_energy)
+        is_stable = jnp.abs(energy - initial_energy) < _DIVERGENCE
+        verdict = jnp.where(is_stable, Outcome.OK.value, Outcome.DIVERGED.value)
+        outcome = jnp.where(is_start | (step.outcome == Outcome.OK.value), verdict, step.outcome)
+        log_weight = jnp.where(outcome == Outcome.OK.value, initial_energy - energy, -jnp.inf)
+        total = jnp.logaddexp(branch.log_weight, log_weight)
+        is_chosen = is_start | (uniform(seed, leaf) < jnp.exp(log_weight - total))
+        spans, height, turned = _merge(branch.spans, leaf, step.end.momentum)
 
-        chance = uniform(seed, 2 * leaf)
-        subtree_weight = jnp.logaddexp(tree.subtree_weight, log_weight)
-        replace = is_start | (chance < jnp.exp(log_weight - subtree_weight))
-        subtree_draw = select(replace, _draw(tip), tree.subtree_draw)
-
-        span, height, turned = _merge(tree.spans, leaf, tip.momentum)
-        # Only the last merge of a doubling may turn without spoiling the new subtree.
-        doubled = leaf + 1 == 1 << height
-        accept = uniform(seed, 2 * leaf + 1)
-        replace = is_start | (doubled & ~failed & (accept < jnp.exp(subtree_weight - tree.weight)))
-        draw = select(replace, subtree_draw, tree.draw)
-
-        swap = doubled & (uniform(seed, (2 << MAX_DEPTH) + height) < 0.5)
-        span = lax.select(swap, -jnp.stack([span[1], span[0], span[2]]), span)
-        other_end = select(is_start, tip.reverse(), tree.other_end)
+        # A halved step counts as rejected, so that warm-up makes halving the exception.
         acceptance = jnp.where(step.halvings > 0, 0.0, jnp.exp(jnp.minimum(log_weight, 0.0)))
-        full = (height == MAX_DEPTH) & ~turned & ~failed
+        mean = info.acceptance_rate + (acceptance - info.acceptance_rate) / jnp.maximum(leaf, 1)
         info = Info(
-            n_steps=jnp.where(is_start, 0, tree.info.n_steps + step.substeps),
+            n_steps=jnp.where(is_start, 0, info.n_steps + step.substeps),
             tree_depth=64 - lax.clz(leaf),
-            acceptance_rate=tree.info.acceptance_rate
-            + (acceptance - tree.info.acceptance_rate) / jnp.maximum(leaf, 1),
-            step_halvings=jnp.maximum(tree.info.step_halvings, step.halvings),
+            acceptance_rate=mean,
+            step_halvings=jnp.maximum(info.step_halvings, step.halvings),
             outcome=outcome,
-            reached_max_treedepth=full,
+            reached_max_treedepth=(height == MAX_DEPTH) & ~turned,
         )
-        return _Tree(
-            leaf=leaf + 1,
-            tip=select(swap, other_end, tip),
-            other_end=select(swap, tip, other_end),
-            spans=lax.dynamic_update_index_in_dim(tree.spans, span, height, 0),
-            initial_energy=initial_energy,
-            draw=draw,
-            weight=jnp.where(doubled, jnp.logaddexp(tree.weight, subtree_weight), tree.weight),
-            subtree_draw=subtree_draw,
-            subtree_weight=jnp.where(doubled, -jnp.inf, subtree_weight),
-            info=info,
-            done=failed | turned | full,
+        draw = select(is_chosen, _draw(step.end), branch.draw)
+        return _Branch(leaf + 1, step.end, spans, height, turned, initial_energy, draw, total, info)
+
+    def double(tree: _Tree) -> _Tree:
+        first = tree.branch.leaf
+        branch = lax.while_loop(
+            lambda branch: (branch.leaf < jnp.maximum(2 * first, 1)) & ~branch.is_stopped,
+            add_leaf,
+            tree.branch._replace(log_weight=nothing),
         )
+        stream = (1 << MAX_DEPTH) + 2 * branch.info.tree_depth
+        is_valid = branch.is_whole & (branch.info.outcome == Outcome.OK.value)
+        is_heavier = uniform(seed, stream) < jnp.exp(branch.log_weight - tree.log_weight)
+        draw = select((first == 0) | (is_valid & is_heavier), branch.draw, tree.draw)
+
+        turn_round = uniform(seed, stream + 1) < 0.5
+        ends = branch.tip, select(first == 0, branch.tip.reverse(), tree.other_end)
+        tip, other_end = select(turn_round, ends[::-1], ends)
+        span = branch.spans[branch.height]
+        span = lax.select(turn_round, -jnp.stack([span[1], span[0], span[2]]), span)
+        spans = lax.dynamic_update_index_in_dim(branch.spans, span, branch.height, 0)
+        log_weight = jnp.logaddexp(tree.log_weight, branch.log_weight)
+        return _Tree(branch._replace(tip=tip, spans=spans), other_end, draw, log_weight)
 
     start = Point.blank(target, position, noise)
     zero, no, nothing = jnp.array(0), jnp.array(False), jnp.array(-jnp.inf)
-    seedling = _Tree(
-        leaf=zero,
-        tip=start,
-        other_end=start,
-        spans=jnp.zeros((MAX_DEPTH + 1, 3, len(position))),
-        initial_energy=nothing,
-        draw=_draw(start),
-        weight=nothing,
-        subtree_draw=_draw(start),
-        subtree_weight=nothing,
-        info=Info(zero, zero, jnp.array(0.0), zero, zero, no),
-        done=no,
+    spans = jnp.zeros((MAX_DEPTH + 1, 3, len(position)))
+    info = Info(zero, zero, jnp.array(0.0), zero, zero, no)
+    bud = _Branch(zero, start, spans, zero, no, nothing, _draw(start), nothing, info)
+    tree = lax.while_loop(
+        lambda tree: ~tree.branch.is_stopped & (tree.branch.height < MAX_DEPTH),
+        double,
+        _Tree(bud, start, bud.draw, nothing),
     )
-    tree = lax.while_loop(lambda tree: ~tree.done, grow, seedling)
-    return tree.draw, tree.info
+    return tree.draw, tree.branch.info
 
 
 def _draw(point: Point) -> Draw:
@@ -165,12 +171,14 @@ def _merge(spans: Array, leaf: Array, momentum: Array) -> tuple[Array, Array, Ar
         )
         return jnp.stack([left[0], right[1], total]), height + 1, turned
 
-    return lax.while_loop(
+    span, height, turned = lax.while_loop(
         lambda state: ((leaf >> state[1]) & 1 == 1) & ~state[2],
         join,
         (jnp.stack([momentum] * 3), jnp.array(0), jnp.array(False)),
     )
+    return lax.dynamic_update_index_in_dim(spans, span, height, 0), height, turned
 
 
 def _turns(first: Array, last: Array, total: Array) -> Array:
-    return (jnp.sum(first * total) <= 0) | (jnp.sum(last * total) <= 0)
+    displacement = total - 0.5 * (first + last)
+    return (jnp.sum(first * displacement) <= 0) | (jnp.sum(last * displacement) <= 0)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,8 +23,15 @@ class Lookup(dict[str, Array]):
         raise unknown_name(name, self)
 
 
+jax.tree_util.register_pytree_node(
+    Lookup,
+    lambda p: (tuple(p.values()), tuple(p)),
+    lambda names, values: Lookup(zip(names, values, strict=True)),
+)
+
+
 def unknown_name(name: object, known: Iterable[str]) -> ModelError:
-    names = list(known)
+    names = sorted(known)
     guess = "".join(f" Did you mean {x!r}?" for x in get_close_matches(str(name), names, n=1))
     return ModelError(f"Unknown name {name!r}.{guess} Known names: {', '.join(names)}.")
 

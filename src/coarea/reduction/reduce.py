@@ -47,7 +47,9 @@ def reduce(
         scale = _narrow(cloud.scale, points)
     else:
         points = np.where(np.isnan(init), cloud.draw(rng, len(init), 1.0), init)
-        descent, usable = settle(probe, points, cloud.scale, rigid, tight[:0])
+        # The parameters that were left open give way first.
+        yielding = np.where(np.isnan(init).any(axis=0) | ~np.isnan(init).any(), 1.0, 1e-4)
+        descent, usable = settle(probe, points, cloud.scale * yielding, rigid, tight[:0])
         if not usable.all():
             raise explain_failure(probe, descent, rigid)
         points, scale = descent.points, cloud.scale

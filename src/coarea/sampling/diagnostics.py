@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from coarea.geometry.projection import TOLERANCE
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
 from coarea.model.program import Program, element_label
@@ -16,8 +17,14 @@ _SUSPECTS = 2
 _THINNED_DRAWS = 1000
 
 
-def diagnose(program: Program, draws: Draws, isolated: bool) -> Iterator[str]:
-    """The problems with a run. `isolated` says that the constraints leave no freedom."""
+def diagnose(
+    program: Program, draws: Draws, scatter: dict[str, np.ndarray], isolated: bool
+) -> Iterator[str]:
+    """The problems with a run.
+
+    `scatter` holds values at points scattered off the level set, which show how wide each
+    parameter would be without it. `isolated` says that the constraints leave no freedom.
+    """
     chains, length = draws.residuals.shape
     labels = [
         (name, draws.values[name].shape[2:], index)
@@ -41,11 +48,11 @@ def diagnose(program: Program, draws: Draws, isolated: bool) -> Iterator[str]:
     if length < 8:
         return
 
-    # A constraint may pin an element, leaving only rounding to diagnose.
-    spread = np.ptp(thinned, axis=1)
-    sizes = np.abs(thinned).max(axis=(0, 1))
-    free = np.ptp(thinned, axis=(0, 1)) > 1e-13 * np.maximum(sizes, 1e-2 * draws.residuals.max() * 1e15 * (sizes < 1e3 * draws.residuals.max()))
-    frozen = np.flatnonzero((spread <= 1e-13 * sizes).all(axis=1))
+    # A constraint may pin an element, which leaves only the projection's error to diagnose.
+    widths = np.concatenate([np.ptp(scatter[name], axis=0).ravel() for name in arrays])
+    noise = TOLERANCE * np.nan_to_num(widths, posinf=0) + 1e-15 * np.abs(thinned[0, 0])
+    free = np.ptp(thinned, axis=(0, 1)) > 10 * noise
+    frozen = np.flatnonzero((np.ptp(thinned, axis=1) <= 1e-3 * noise).all(axis=1))
     if len(frozen) and not isolated:
         yield (
             f"Chain {', '.join(map(str, frozen))} is frozen: {program.parameters[0]!r} and all "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from coarea.compilation import Rowwise
+from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ModelError, SamplingWarning
 from coarea.mcmc.chain import Chain, Kernel, Settings
 from coarea.model.model import Model, require_model
@@ -36,7 +36,7 @@ def sample(
     seed: int | None = None,
     init: Init | None = None,
     method: Method = "auto",
-    target_accept: float = 0.8,
+    target_accept: float = 0.9,
     progress: bool | None = None,
 ) -> "DataTree":
     """Sample a model with NUTS on the set where its constraints hold.
@@ -73,12 +73,12 @@ def sample(
     if not (isinstance(target_accept, Real) and 0 < target_accept < 1):
         raise ModelError(f"`target_accept` must lie between 0 and 1, not {target_accept!r}.")
     search_seed, *chain_seeds = seed_sequence(seed).spawn(1 + chains)
-    program = model.program
+    program, rng = model.program, np.random.default_rng(search_seed)
     given = None if init is None else read_init(program, init, chains)
     result = allocate(program, chains, draws)
 
-    with progress_bar(progress, chains * (warmup + draws)) as report, ThreadPoolExecutor(1) as pool:
-        target, starts, scale = reduce(model, method, np.random.default_rng(search_seed), given)
+    with (one_blas_thread(), progress_bar(progress, chains * (warmup + draws)) as report, ThreadPoolExecutor(1) as pool):
+        target, starts, scale = reduce(model, method, rng, given)
         # The second core prepares for the results while the first compiles the sampler.
         record = pool.submit(_recorder, target)
         settings = Settings(float(target_accept), _MAX_HALVINGS if model.constraints else 0)
@@ -89,7 +89,8 @@ def sample(
         ]
         run_chains(runs, warmup, record.result(), result, report)
 
-    for problem in diagnose(program, result, isolated=target.rank == target.size):
+    scatter, _ = record.result()(starts[0] + scale * rng.standard_normal((4, target.size)))
+    for problem in diagnose(program, result, scatter, isolated=target.rank == target.size):
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     lifted = [c.name for c, lift in zip(model.constraints, target.lifted, strict=True) if lift]
     return build_trace(model, result, {"lifted": ", ".join(lifted)})
