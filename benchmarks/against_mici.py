@@ -1,6 +1,6 @@
 """coarea beside Mici, and beside NumPyro's NUTS on the soft version of each problem.
 
-    python -m benchmarks.against_mici [sustained|cold] [problem ...]
+python -m benchmarks.against_mici [sustained|cold] [problem ...]
 """
 
 import os

@@ -45,7 +45,9 @@ def plot(estimates, path):
     area = DATA["small_area"]
     low, middle, high = np.quantile(estimates, [0.05, 0.5, 0.95], axis=0)
     ax.plot(area, DATA["direct_est"], "x", color="0.45", label="direct estimate")
-    ax.errorbar(area, middle, [middle - low, high - middle], fmt="o", ms=4, label="benchmarked, 90%")
+    ax.errorbar(
+        area, middle, [middle - low, high - middle], fmt="o", ms=4, label="benchmarked, 90%"
+    )
     edges = np.searchsorted(REGION, np.arange(5)) + 0.5
     ax.hlines(BENCHMARKS, edges[:-1], edges[1:], color="C1", label="regional benchmark")
     ax.set(xlabel="small area", ylabel="mean expenditure on fresh milk")
@@ -59,7 +61,9 @@ def main():
     print("area  region  direct  benchmarked     sd")
     for area, draws in enumerate(estimates.T):
         direct = DATA["direct_est"][area]
-        print(f"{area + 1:4}{REGION[area] + 1:8}{direct:8.3f}{draws.mean():13.3f}{draws.std():7.3f}")
+        print(
+            f"{area + 1:4}{REGION[area] + 1:8}{direct:8.3f}{draws.mean():13.3f}{draws.std():7.3f}"
+        )
     miss = np.abs(estimates @ WEIGHTS.T - BENCHMARKS).max()
     print(f"Every draw meets the four benchmarks to within {miss:.0e}.")
     plot(estimates, "milk.png")

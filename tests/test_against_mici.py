@@ -34,7 +34,12 @@ def test_the_benchmark_gives_both_the_same_problem(name):
     @jax.jit
     def evaluate(q):
         jacobian, pull_back = jax.vjp(jax.jacrev(ours.residual), q)
-        return *jax.value_and_grad(ours.log_density)(q), ours.residual(q), jacobian, *pull_back(weights)
+        return (
+            *jax.value_and_grad(ours.log_density)(q),
+            ours.residual(q),
+            jacobian,
+            *pull_back(weights),
+        )
 
     log_density, gradient, residual, jacobian, product = evaluate(q)
     change = theirs.potential(theirs.start) - theirs.potential(q)

@@ -1,21 +1,20 @@
 """Bayesian inference under equality constraints, with the right measure."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 import jax
+
+from coarea.errors import CoareaError, ImproperError, InfeasibleError, ModelError, SamplingWarning
+
+if TYPE_CHECKING:
+    from coarea.frontends.log_density import from_log_density
+    from coarea.frontends.numpyro import from_numpyro
+    from coarea.model.model import Model
+    from coarea.sampling.sample import sample
 
 # Projections converge to 1e-9 of a standard deviation, which float32 cannot represent.
 jax.config.update("jax_enable_x64", True)
-
-from coarea.errors import (  # noqa: E402
-    CoareaError,
-    ImproperError,
-    InfeasibleError,
-    ModelError,
-    SamplingWarning,
-)
-from coarea.frontends.log_density import from_log_density  # noqa: E402
-from coarea.frontends.numpyro import from_numpyro  # noqa: E402
-from coarea.model.model import Model  # noqa: E402
-from coarea.sampling.sample import sample  # noqa: E402
 
 __all__ = [
     "CoareaError",
@@ -28,3 +27,21 @@ __all__ = [
     "from_numpyro",
     "sample",
 ]
+
+# Each name loads its module, and the libraries behind it, on first use.
+_HOMES = {
+    "Model": "model.model",
+    "from_log_density": "frontends.log_density",
+    "from_numpyro": "frontends.numpyro",
+    "sample": "sampling.sample",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'coarea' has no attribute {name!r}")
+    return getattr(import_module(f"coarea.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -61,7 +61,9 @@ def _thread_pools() -> ThreadpoolController:
 class Rowwise:
     """`function(context, row)` applied to each row of a matrix, with one executable."""
 
-    def __init__(self, function: Callable[..., Any], context: Any, width: int, cost: int, batch: int = 64) -> None:
+    def __init__(
+        self, function: Callable[..., Any], context: Any, width: int, cost: int, batch: int = 64
+    ) -> None:
         """`cost` is about how many numbers one row's result holds."""
         self._context = on_cpu(context)
         self._batch = int(np.clip(_BATCH_BYTES // (8 * max(cost, 1)), 1, batch))

@@ -23,7 +23,7 @@ def test_supports_derived_quantities_and_the_likelihood():
 
 def test_models_are_immutable():
     model = coarea.from_log_density(lambda p: 0.0, {"x": 2})
-    assert "x (soft, conditional)" in repr(model.constrain("x", scale=1.0))
+    assert "x (soft at scale 1, conditional)" in repr(model.constrain("x", scale=1.0))
     assert "constraints: none" in repr(model)
     with pytest.raises(AttributeError):
         model.constraints = ()

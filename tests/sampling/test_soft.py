@@ -109,8 +109,10 @@ def test_correlated_noise():
 
 
 def test_rigid_and_soft_together():
-    model = normal(x=3).constrain(lambda p: p["x"].sum(), 3).constrain(
-        lambda p: p["x"][0], 2, scale=0.1
+    model = (
+        normal(x=3)
+        .constrain(lambda p: p["x"].sum(), 3)
+        .constrain(lambda p: p["x"][0], 2, scale=0.1)
     )
     assert_mean(posterior(model)["x"][..., 0], (1.5 + 200) / (1.5 + 100), 2.0)
 

@@ -1,7 +1,13 @@
 """Bijectors for the supports that parameters are declared on."""
 
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import IndependentTransform, Transform, biject_to
+from numpyro.distributions.transforms import (
+    IdentityTransform,
+    IndependentTransform,
+    Transform,
+    ZeroSumTransform,
+    biject_to,
+)
 
 from coarea.errors import ModelError
 from coarea.model.program import Parameter
@@ -34,4 +40,5 @@ def declare(name: str, support: constraints.Constraint, shape: tuple[int, ...]) 
     free_shape = tuple(transform.inverse_shape(shape))
     while isinstance(transform, IndependentTransform):
         transform = transform.base_transform
-    return Parameter(name, free_shape, elementwise=transform.codomain.event_dim == 0)
+    is_linear = isinstance(transform, IdentityTransform | ZeroSumTransform)
+    return Parameter(name, free_shape, transform.codomain.event_dim == 0, bounded=not is_linear)

@@ -10,9 +10,6 @@ from coarea.geometry.projection import ROUNDING_LIMIT
 Linearise = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps points (k, n) to their residuals (k, m) and Jacobians (k, m, n)."""
 
-_ROUNDING = 1e-15
-_MAX_ITERATIONS = 200
-
 
 class Descent(NamedTuple):
     points: np.ndarray
@@ -27,9 +24,13 @@ class Descent(NamedTuple):
 
 
 def descend(
-    linearise: Linearise, points: np.ndarray, scale: np.ndarray, iterations: int = _MAX_ITERATIONS
+    linearise: Linearise,
+    points: np.ndarray,
+    scale: np.ndarray,
+    iterations: int = 200,
+    tolerance: float = 1e-15,
 ) -> Descent:
-    """Levenberg-Marquardt on the residual, to the precision that rounding allows.
+    """Levenberg-Marquardt on the residual, by default as far as rounding allows.
 
     Coordinates are measured in `scale` and each row by its gradient, so units play no part.
     """
@@ -38,15 +39,16 @@ def descend(
     radius = np.full(len(points), 2.0)
     active = np.flatnonzero(_is_finite(residuals, jacobians))
     for _ in range(iterations):
-        rows, distances, weights = _equilibrate(residuals[active], jacobians[active] * scale)
+        rows, weights = equilibrate(jacobians[active] * scale)
+        distances = residuals[active] * weights
         error = np.linalg.norm(distances, axis=1)
-        moving = (error > _ROUNDING) & np.isfinite(error)
+        moving = (error > tolerance) & np.isfinite(error)
         if not moving.any():
             break
         active, rows, distances, weights, error = (
             x[moving] for x in (active, rows, distances, weights, error)
         )
-        step = _damped_step(rows, distances, error / radius[active] + 1e-14)
+        step = pseudo_solve(rows, distances[..., None], error / radius[active] + 1e-14)[..., 0]
         length = np.linalg.norm(step, axis=1)
         step *= np.minimum(1, radius[active] / np.maximum(length, 1e-300))[:, None]
         trial = points[active] - step * scale
@@ -58,27 +60,30 @@ def descend(
         moved = active[better]
         points[moved] = trial[better]
         residuals[moved], jacobians[moved] = new_residuals[better], new_jacobians[better]
-        radius[active] = np.where(better, 3 * radius[active], np.minimum(radius[active], length) / 4)
+        radius[active] = np.where(
+            better, 3 * radius[active], np.minimum(radius[active], length) / 4
+        )
         stalled = np.where(better, length < 1e-4 * np.minimum(error, 1), error < 1e-7)
         active = active[~stalled & (radius[active] > 1e-13)]
-    return Descent(points, residuals, jacobians, _equilibrate(residuals, jacobians * scale)[1])
+    return Descent(points, residuals, jacobians, residuals * equilibrate(jacobians * scale)[1])
 
 
 def _is_finite(residuals: np.ndarray, jacobians: np.ndarray) -> np.ndarray:
     return np.isfinite(residuals).all(axis=1) & np.isfinite(jacobians).all(axis=(1, 2))
 
 
-def _equilibrate(
-    residuals: np.ndarray, jacobians: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def equilibrate(jacobians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of unit length, and the weights that make them so."""
     weights = 1 / np.maximum(np.linalg.norm(jacobians, axis=2), 1e-150)
-    return jacobians * weights[..., None], residuals * weights, weights
+    return jacobians * weights[..., None], weights
 
 
-def _damped_step(rows: np.ndarray, distances: np.ndarray, damping: np.ndarray) -> np.ndarray:
-    """Solve in the smaller of the two spaces."""
+def pseudo_solve(
+    rows: np.ndarray, columns: np.ndarray, damping: np.ndarray | float = 1e-12
+) -> np.ndarray:
+    """The damped pseudo-inverse of `rows` times `columns`, solved in the smaller space."""
     m, n = rows.shape[1:]
-    ridge = damping[:, None, None] * np.eye(min(m, n))
+    ridge = np.reshape(damping, (-1, 1, 1)) * np.eye(min(m, n))
     if m <= n:
-        return (rows.mT @ np.linalg.solve(rows @ rows.mT + ridge, distances[..., None]))[..., 0]
-    return np.linalg.solve(rows.mT @ rows + ridge, rows.mT @ distances[..., None])[..., 0]
+        return rows.mT @ np.linalg.solve(rows @ rows.mT + ridge, columns)
+    return np.linalg.solve(rows.mT @ rows + ridge, rows.mT @ columns)

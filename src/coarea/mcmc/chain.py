@@ -11,12 +11,14 @@ from jax import Array, lax
 from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
 from coarea.mcmc.adaptation import StepSize, warmup_windows
 from coarea.mcmc.halving import select
+from coarea.mcmc.jumps import Atlas, jump
 from coarea.mcmc.metric import Metric, estimate_metric
 from coarea.mcmc.nuts import Info, nuts
 from coarea.mcmc.target import Target
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
+_JUMPS = 4
 STATS = (*Info._fields, "lp", "energy", "step_size")
 
 
@@ -40,12 +42,26 @@ class Chunk(NamedTuple):
 class Kernel:
     """The compiled transitions of one target, which any number of chains may share."""
 
-    def __init__(self, target: Target, size: int, settings: Settings) -> None:
-        self._context = on_cpu((target, settings))
+    def __init__(
+        self, target: Target, size: int, settings: Settings, atlas: Atlas | None = None
+    ) -> None:
+        self._recipe = target, size, settings
+        self._context = on_cpu((target, settings, atlas))
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         noise, seeds = np.zeros((self.capacity, size)), np.zeros(self.capacity, np.uint64)
-        example = (Metric.of(np.ones(size)), initial_state(np.ones(size)), True, noise, seeds, 0)
+        example = (
+            Metric.of(np.ones(size)),
+            initial_state(np.ones(size)),
+            True,
+            True,
+            noise,
+            seeds,
+            0,
+        )
         self._executable = compiled(_advance, *self._context, *example)
+
+    def with_atlas(self, atlas: Atlas) -> "Kernel":
+        return Kernel(*self._recipe, atlas)
 
     def __call__(self, *arguments: Any) -> tuple[State, Array]:
         return self._executable(*self._context, *arguments)
@@ -66,9 +82,10 @@ class Chain:
 
     def warm_up(self, iterations: int) -> Iterator[Chunk]:
         windows = warmup_windows(iterations)
+        # The metric must fit a piece, not the distances between pieces.
         for length in windows:
             chunks = []
-            for chunk in self.advance(length, adapt=True):
+            for chunk in self.advance(length, adapt=True, jumps=False):
                 chunks.append(chunk)
                 yield chunk
             positions, accelerations, _ = (np.concatenate(x) for x in zip(*chunks, strict=True))
@@ -78,14 +95,14 @@ class Chain:
             self.state = self.state._replace(step_size=step_size)
         yield from self.advance(iterations - sum(windows), adapt=True)
 
-    def advance(self, iterations: int, adapt: bool = False) -> Iterator[Chunk]:
+    def advance(self, iterations: int, adapt: bool = False, jumps: bool = True) -> Iterator[Chunk]:
         while iterations:
             count = min(iterations, self._chunk_length)
             self._noise_rng.standard_normal(out=self._noise[:count])
             self._seeds[:count] = self._seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
             self.state, output = self._kernel(
-                self.metric, self.state, adapt, self._noise, self._seeds, count
+                self.metric, self.state, adapt, jumps, self._noise, self._seeds, count
             )
             rows = np.asarray(output).reshape(len(self._noise), -1)[:count].copy()
             chunk = Chunk(*np.hsplit(rows, self._noise.shape[1] * np.array([1, 2])))
@@ -103,18 +120,28 @@ def initial_state(position: np.ndarray) -> State:
 def _advance(
     target: Target,
     settings: Settings,
+    atlas: Atlas | None,
     metric: Metric,
     state: State,
     adapt: Array,
+    jumps: Array,
     noise: Array,
     seeds: Array,
     count: Array,
 ) -> tuple[State, Array]:
     def iterate(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         state, rows = carry
+        position = state.position
+        if atlas is not None:
+            position = lax.fori_loop(
+                0,
+                _JUMPS * jumps,
+                lambda k, q: jump(target, atlas, q, ~seeds[i] + k.astype(np.uint64)),
+                position,
+            )
         step_size = jnp.exp(state.step_size.log_value)
         halvings = jnp.asarray(settings.max_halvings)
-        draw, info = nuts(target, metric, step_size, halvings, state.position, noise[i], seeds[i])
+        draw, info = nuts(target, metric, step_size, halvings, position, noise[i], seeds[i])
         tuned = state.step_size.update(info.acceptance_rate, jnp.asarray(settings.target_accept))
         stats = jnp.array([*info, draw.log_density, draw.energy, step_size], float)
         row = jnp.concatenate([draw.position, draw.acceleration, stats])

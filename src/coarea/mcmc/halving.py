@@ -84,7 +84,9 @@ def halving_step(
             trial.step.substeps + taken,
         )
         anchor = select(found, end.reverse(), trial.anchor)
-        return _Trial(step, anchor, level, checking, mismatch | (level < 0) | (level > max_halvings))
+        return _Trial(
+            step, anchor, level, checking, mismatch | (level < 0) | (level > max_halvings)
+        )
 
     zero, no = jnp.array(0), jnp.array(False)
     first = _Trial(Step(start, zero, zero, zero), start, zero, no, no)

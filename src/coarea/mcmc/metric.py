@@ -10,6 +10,8 @@ from jax import lax
 _BLOCK, _MAX_BLOCKS = 8, 6
 # They pay where they shorten an orbit by about this factor.
 _WORTHWHILE = 2.5
+# A quantile, and the mean of a squared standard normal that is clipped there.
+_CLIP, _CLIPPED_NORMAL = 0.7, 0.54
 
 
 class Metric(NamedTuple):
@@ -28,10 +30,16 @@ class Metric(NamedTuple):
     def of(cls, scale: np.ndarray, directions: Any = (), stretch: Any = ()) -> "Metric":
         size, count = len(scale), len(stretch)
         shape = min(-(-size // _BLOCK), _MAX_BLOCKS), min(size, _BLOCK)
-        metric = cls(scale, np.zeros((*shape, size)), np.zeros(shape), np.array(-(-count // _BLOCK)))
+        metric = cls(
+            scale, np.zeros((*shape, size)), np.zeros(shape), np.array(-(-count // _BLOCK))
+        )
         metric.directions.reshape(-1, size)[:count] = np.reshape(directions, (count, size))
         metric.stretch.reshape(-1)[:count] = stretch
         return metric
+
+    @property
+    def log_volume(self) -> float:
+        return np.log(self.scale).sum() + np.log1p(self.stretch).sum()
 
     def push(self, vectors: Any) -> Any:
         """Displacements in x, as rows, to displacements in position."""
@@ -67,14 +75,21 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     if not np.ptp(positions, axis=0).any():
         return Metric.of(metric.scale / np.maximum(np.abs(forces).max(axis=0), 1.0))
     forces -= forces.mean(axis=0)
-    ratio = (np.mean(draws**2, axis=0) + 1e-14) / (np.mean(forces**2, axis=0) + 1e-14)
+    # Halving copes with a few sharp bends, so they must not set the scale everywhere.
+    squares = forces**2
+    clipped = np.minimum(squares, np.quantile(squares, _CLIP, axis=0)).mean(axis=0)
+    stiffness = np.maximum(clipped / _CLIPPED_NORMAL, 0.01 * squares.mean(axis=0))
+    ratio = (np.mean(draws**2, axis=0) + 1e-14) / (stiffness + 1e-14)
     growth = np.minimum(ratio**0.25, 100.0)
     scale, most = metric.scale * growth, metric.stretch.size
 
     rank = min(most, len(draws) // 5)
     if rank < min(len(scale), 6):
         return Metric.of(scale)
-    variances, directions = _geometric_mean(draws / growth, forces * growth, rank)
+    forces *= growth
+    norms = np.linalg.norm(forces, axis=1, keepdims=True) + 1e-300
+    forces *= np.minimum(1, 1.5 * np.median(norms) / norms)
+    variances, directions = _geometric_mean(draws / growth, forces, rank)
     if max(variances.max(), 1.0) / min(variances.min(), 1.0) < _WORTHWHILE**2:
         return Metric.of(scale)
     outlying = np.abs(np.log(variances))

@@ -136,13 +136,14 @@ def nuts(
         log_weight = jnp.logaddexp(tree.log_weight, branch.log_weight)
         return _Tree(branch._replace(tip=tip, spans=spans), other_end, draw, log_weight)
 
+    most_leaves = 1 if target.rank == len(position) else 1 << MAX_DEPTH
     start = Point.blank(target, position, noise)
     zero, no, nothing = jnp.array(0), jnp.array(False), jnp.array(-jnp.inf)
     spans = jnp.zeros((MAX_DEPTH + 1, 3, len(position)))
     info = Info(zero, zero, jnp.array(0.0), zero, zero, no)
     bud = _Branch(zero, start, spans, zero, no, nothing, _draw(start), nothing, info)
     tree = lax.while_loop(
-        lambda tree: ~tree.branch.is_stopped & (tree.branch.height < MAX_DEPTH),
+        lambda tree: ~tree.branch.is_stopped & (tree.branch.leaf < most_leaves),
         double,
         _Tree(bud, start, bud.draw, nothing),
     )

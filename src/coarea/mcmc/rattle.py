@@ -7,7 +7,7 @@ from jax import Array
 
 from coarea.geometry.projection import ROUNDING_LIMIT, Projection, project
 from coarea.mcmc.metric import Metric
-from coarea.mcmc.target import Point, Target, evaluate
+from coarea.mcmc.target import Point, Target, evaluate, is_on_set
 
 
 class Outcome(IntEnum):
@@ -46,9 +46,5 @@ def rattle(target: Target, metric: Metric, step_size: Array, start: Point) -> tu
     miss = step_size**2 * jnp.sum((arriving + returning) ** 2)
     returned = backward.converged & (miss <= ROUNDING_LIMIT**2)
     outcome = jnp.where(returned, Outcome.OK.value, Outcome.IRREVERSIBLE.value)
-    arrived = forward.converged
-    if target.redundancy is not None:
-        # With more rows than normals, the projection zeroes only a part of the residual.
-        distances = target.residual(end.position) / target.redundancy.row_sizes
-        arrived &= jnp.sum(distances**2) <= ROUNDING_LIMIT**2
+    arrived = forward.converged & is_on_set(target, end.position)
     return end, jnp.where(arrived, outcome, Outcome.PROJECTION_FAILED.value)

@@ -8,6 +8,7 @@ from jax import Array
 
 from coarea.geometry.frame import Frame, Redundancy, factor
 from coarea.geometry.jacobian import linearise
+from coarea.geometry.projection import ROUNDING_LIMIT
 from coarea.mcmc.metric import Metric
 
 
@@ -55,6 +56,14 @@ class Point(NamedTuple):
 
     def reverse(self) -> "Point":
         return self._replace(momentum=-self.momentum)
+
+
+def is_on_set(target: Target, position: Array) -> Array:
+    """With more rows than normals, a projection that converges may zero only a part of them."""
+    if target.redundancy is None:
+        return jnp.array(True)
+    distances = target.residual(position) / target.redundancy.row_sizes
+    return jnp.sum(distances**2) <= ROUNDING_LIMIT**2
 
 
 def evaluate(target: Target, metric: Metric, position: Array) -> Point:

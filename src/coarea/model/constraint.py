@@ -1,18 +1,26 @@
 """One equation, rigid or soft, checked as it is stated."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, constraints
 
 from coarea.errors import ModelError
 from coarea.model.program import Program, Values, element_label
-from coarea.model.quantity import Quantity, check_broadcast, evaluate_quantity, finite_array
+from coarea.model.quantity import (
+    Quantity,
+    check_broadcast,
+    evaluate_quantity,
+    finite_array,
+    unknown_name,
+)
 from coarea.model.traced import Traced, trace
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
 
 Measure = Literal["conditional", "surface"]
 
@@ -33,6 +41,7 @@ class Constraint:
     name: str = field(metadata={"static": True})
     shape: tuple[int, ...] = field(metadata={"static": True})
     measure: Measure = field(metadata={"static": True})
+    keep: tuple[str, ...] = field(metadata={"static": True})
 
     @property
     def size(self) -> int:
@@ -45,6 +54,14 @@ class Constraint:
     @property
     def has_free_scale(self) -> bool:
         return isinstance(self.scale, Traced)
+
+    @property
+    def kind(self) -> str:
+        """All that decides the law, apart from the equation itself."""
+        kind = "soft" if self.is_soft else "rigid"
+        if isinstance(self.scale, np.ndarray):
+            kind += f" at scale {np.median(self.scale):.6g}"
+        return f"{kind}, {self.measure}" + "".join(f", keeping {name}" for name in self.keep)
 
     def label(self, row: int) -> str:
         return element_label(self.name, self.shape, self.elements[row])
@@ -75,8 +92,9 @@ def state_constraint(
     quantity: Quantity,
     value: Any,
     scale: Any,
-    noise: Distribution | None,
+    noise: "Distribution | None",
     measure: Measure,
+    keep: tuple[str, ...],
     name: str,
 ) -> tuple[Constraint, ...]:
     """Check a user's constraint. A scale with some zeros gives a rigid part and a soft part."""
@@ -84,6 +102,9 @@ def state_constraint(
         raise ModelError(
             f"The measure of {name!r} must be 'conditional' or 'surface', not {measure!r}."
         )
+    for kept in keep:
+        if kept not in program.parameters:
+            raise unknown_name(kept, program.parameters)
     traced = _trace_quantity(program, quantity, f"the quantity {name!r}")
     shape = traced.types.shape
     if not traced.types.size:
@@ -94,7 +115,7 @@ def state_constraint(
             f"Compute it from some of: {', '.join(program.parameters)}."
         )
     value = _rows(value, shape, f"The value of {name!r}")
-    whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure)
+    whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure, keep)
     log_noise = None if noise is None else _trace_noise(noise, shape, name)
 
     if isinstance(scale, str) or callable(scale):
@@ -144,7 +165,9 @@ def _trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
     return traced
 
 
-def _trace_noise(noise: Distribution, shape: tuple[int, ...], name: str) -> Traced:
+def _trace_noise(noise: "Distribution", shape: tuple[int, ...], name: str) -> Traced:
+    from numpyro.distributions import Distribution, constraints
+
     what = f"The noise of {name!r}"
     if not isinstance(noise, Distribution):
         raise ModelError(f"{what} must be a NumPyro distribution, such as dist.StudentT(4).")

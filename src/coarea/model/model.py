@@ -1,16 +1,18 @@
 """What the user said: a program, and the constraints on it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
-
-from numpyro.distributions import Distribution
+from typing import TYPE_CHECKING, Any
 
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, Measure, state_constraint
 from coarea.model.program import Program
 from coarea.model.quantity import Quantity
 from coarea.model.traced import Traced
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,8 +32,9 @@ class Model:
         value: Any = 0.0,
         *,
         scale: Any = None,
-        noise: Distribution | None = None,
+        noise: "Distribution | None" = None,
         measure: Measure = "conditional",
+        keep: str | Iterable[str] = (),
         name: str | None = None,
     ) -> "Model":
         """Require a quantity to equal a value, exactly or nearly.
@@ -51,11 +54,15 @@ class Model:
         measure
             "conditional" conditions on the quantity, as if it were observed. "surface" takes
             the density with respect to area on the level set, in the declared parameters.
+        keep
+            Hyperparameters whose prior the constraint must not tilt. The quantity must be linear
+            in parameters that are Gaussian given these.
         name
             What messages call this constraint. The default is the quantity's name.
         """
         name = name or self._default_name(quantity)
-        added = state_constraint(self.program, quantity, value, scale, noise, measure, name)
+        kept = (keep,) if isinstance(keep, str) else tuple(keep or ())
+        added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
         constraints = self.constraints + added
         rows = sum(c.size for c in constraints if c.measure == "surface")
         if rows > self.program.layout.size:
@@ -81,18 +88,20 @@ class Model:
             )
         )
 
+    @property
+    def summary(self) -> str:
+        """The constraints in words, as a trace records them."""
+        return "; ".join(f"{c.name} ({c.kind})" for c in self.constraints)
+
     def __repr__(self) -> str:
         types = self.program.values.types
 
         def listed(names: tuple[str, ...]) -> str:
             return ", ".join(f"{name}{list(types[name].shape) or ''}" for name in names) or "none"
 
-        constraints = ", ".join(
-            f"{c.name} ({'soft' if c.is_soft else 'rigid'}, {c.measure})" for c in self.constraints
-        )
         return (
             f"coarea.Model\n  parameters: {listed(self.program.parameters)}\n"
-            f"  derived: {listed(self.program.derived)}\n  constraints: {constraints or 'none'}"
+            f"  derived: {listed(self.program.derived)}\n  constraints: {self.summary or 'none'}"
         )
 
     def _default_name(self, quantity: Quantity) -> str:

@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -34,6 +35,7 @@ class Parameter(NamedTuple):
     """The shape of its unconstrained coordinates."""
     elementwise: bool
     """Whether its bijector maps each coordinate to one element."""
+    bounded: bool
 
 
 @jax.tree_util.register_static
@@ -56,6 +58,16 @@ class Layout(tuple[Parameter, ...]):
     def unravel(self, flat: Any) -> Values:
         slices = self.slices
         return {p.name: flat[slices[p.name]].reshape(p.free_shape) for p in self}
+
+    @property
+    def bounded(self) -> np.ndarray:
+        return self.per_coordinate([parameter.bounded for parameter in self])
+
+    def per_coordinate(self, by_parameter: list[Any]) -> np.ndarray:
+        return np.repeat(by_parameter, [prod(parameter.free_shape) for parameter in self])
+
+    def ravel(self, free: Values) -> Array:
+        return jnp.concatenate([jnp.ravel(free[parameter.name]) for parameter in self])
 
     def label(self, coordinate: int) -> str:
         """The name of the parameter, or of its element, that a coordinate stands for."""

@@ -19,6 +19,8 @@ class Cloud(NamedTuple):
 
     centres: np.ndarray
     scale: np.ndarray
+    loose: np.ndarray
+    """The coordinates that the density does not confine."""
 
     def draw(self, rng: np.random.Generator, count: int, spread: np.ndarray | float) -> np.ndarray:
         noise = rng.standard_normal((count, len(self.scale))) * np.reshape(spread, (-1, 1))
@@ -27,30 +29,34 @@ class Cloud(NamedTuple):
 
 def fit_cloud(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = None) -> Cloud:
     """Coordinates that only the constraints confine take their width from those."""
-    first = Cloud(_finite_points(probe, rng, hint), np.ones(probe.size))
-    cloud, flat, runaway = _fit(probe, rng, first, np.zeros(probe.size, bool))
+    first = Cloud(_finite_points(probe, rng, hint), np.ones(probe.size), np.zeros(probe.size, bool))
+    cloud, flat, runaway = _fit(probe, rng, first)
     loose = flat | runaway
     if not loose.any():
         return cloud
-    cloud = Cloud(*(np.where(loose, a, b) for a, b in zip(first, cloud, strict=True)))
+    cloud = _merged(first, cloud, loose)
     if probe.n_rows:
-        cloud = _size_by_constraints(probe, rng, cloud, loose)
+        cloud = _size_by_constraints(probe, rng, cloud)
     if runaway.any() and not loose.all():
         # A runaway has dragged the others along.
-        restart = Cloud(*(np.where(loose, a, b) for a, b in zip(cloud, first, strict=True)))
-        cloud, *_ = _fit(probe, rng, restart, loose)
+        cloud, *_ = _fit(probe, rng, _merged(cloud, first, loose))
     return cloud
 
 
+def _merged(if_loose: Cloud, otherwise: Cloud, loose: np.ndarray) -> Cloud:
+    centres = np.where(loose, if_loose.centres, otherwise.centres)
+    return Cloud(centres, np.where(loose, if_loose.scale, otherwise.scale), loose)
+
+
 def _fit(
-    probe: Probe, rng: np.random.Generator, start: Cloud, frozen: np.ndarray
+    probe: Probe, rng: np.random.Generator, start: Cloud
 ) -> tuple[Cloud, np.ndarray, np.ndarray]:
     """Damped Newton steps on the smoothed density, with a diagonal Hessian.
 
     Smoothing over the current width keeps a hierarchical model out of its funnel's neck.
     Also returns the coordinates that the density ignores, and those that it drives away.
     """
-    centres = start.centres
+    centres, frozen = start.centres, start.loose
     scale, last_step = start.scale * np.ones_like(centres), np.zeros_like(centres)
     reach, flat = scale.copy(), np.ones(probe.size, bool)
     for _ in range(_MAX_ITERATIONS):
@@ -80,9 +86,9 @@ def _fit(
         settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale)
         if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:
             break
-    escaping = (np.abs(newton) > 100 * scale) | (np.abs(centres) + scale > 1e18) | blind
+    escaping = (np.abs(newton) > 100 * scale) | (np.abs(centres) + scale > 1e20) | blind
     runaway = escaping.mean(axis=0) >= 0.5
-    return Cloud(centres, np.exp(np.median(np.log(scale), axis=0))), flat, runaway & ~flat
+    return Cloud(centres, np.exp(np.median(np.log(scale), axis=0)), frozen), flat, runaway & ~flat
 
 
 def _median(pairs: np.ndarray, usable: np.ndarray) -> np.ndarray:
@@ -112,11 +118,9 @@ def _finite_points(probe: Probe, rng: np.random.Generator, hint: np.ndarray | No
     )
 
 
-def _size_by_constraints(
-    probe: Probe, rng: np.random.Generator, cloud: Cloud, flat: np.ndarray
-) -> Cloud:
-    """Make each `flat` coordinate as wide as it takes to move some constraint to its value."""
-    count = probe.affordable(16, 3)
+def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -> Cloud:
+    """Make each loose coordinate as wide as it takes to move some constraint to its value."""
+    flat, count = cloud.loose, probe.affordable(16, 3)
     cloud = cloud._replace(centres=np.where(flat, 0.0, cloud.centres))
     gaps, _, scales = probe.rows(cloud._replace(scale=cloud.scale * ~flat).draw(rng, count, 1.0))
     reference = np.nan_to_num(np.median(np.abs(gaps) + np.abs(scales), axis=0), posinf=0.0)

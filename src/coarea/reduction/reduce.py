@@ -1,86 +1,113 @@
 """From a `Model` to the sampler's target, with starting points and a first metric."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
+from coarea.compilation import Rowwise
+from coarea.errors import ImproperError
 from coarea.geometry.frame import Redundancy
-from coarea.geometry.rank import Rows, choose_rows, row_sizes
+from coarea.geometry.rank import Rows, row_sizes
+from coarea.model.constraint import Constraint
 from coarea.model.model import Model
-from coarea.reduction.cloud import fit_cloud
 from coarea.reduction.density import Density
-from coarea.reduction.probe import Probe, check_size
-from coarea.reduction.rows import Method, RowSurvey
-from coarea.reduction.starts import explain_failure, find_starts, settle
+from coarea.reduction.improper import Mass
+from coarea.reduction.keep import GaussianBlock
+from coarea.reduction.landscape import Landscape, Starts
+from coarea.reduction.probe import check_size
+from coarea.reduction.rows import Method
 from coarea.reduction.surface import Surface, coupled_parameters
 from coarea.reduction.target import ReducedTarget
 
 
-class Reduction(NamedTuple):
+@dataclass(frozen=True)
+class Reduction:
     target: ReducedTarget
-    starts: np.ndarray
-    """Positions on the level set: one for each `init`, or else as many as were found."""
-    scale: np.ndarray
+    starts: Starts
+
+    @np.errstate(all="ignore")
+    def positions(self, points: np.ndarray) -> np.ndarray:
+        """Append the noise that puts each point on the lifted level set."""
+        gaps, jacobians, scales = self.starts.landscape.probe.rows(points)
+        # Under a scale smaller than the gap's rounding, the quotient would be rounding too.
+        is_met = np.abs(gaps) < 1e-12 * np.linalg.norm(jacobians * self.starts.scale, axis=2)
+        return np.hstack([points, np.where(is_met, 0.0, gaps / scales)[:, self.target.lifted_rows]])
+
+    @property
+    def scale(self) -> np.ndarray:
+        """The width of each coordinate of a position, narrowed by the penalties."""
+        landscape, lifted = self.starts.landscape, self.target.lifted_rows
+        _, jacobians, scales = landscape.probe.rows(self.starts.points[:8])
+        penalised = np.setdiff1d(landscape.soft, lifted)
+        precision = np.sum((jacobians[:, penalised] / scales[:, penalised, None]) ** 2, axis=1)
+        scale = (self.starts.scale**-2 + np.median(precision, axis=0)) ** -0.5
+        return np.append(scale, np.ones(len(lifted)))
+
+    @property
+    def mass(self) -> Mass:
+        target = self.target
+
+        @cache
+        def compiled() -> Rowwise:
+            size = target.density.layout.size
+            return Rowwise(ReducedTarget.surface_term, target, size, size)
+
+        surface_term = None if target.surface is None else lambda points: compiled()(points)
+        return Mass(self.starts, target.rigid.rank, surface_term)
+
+    @np.errstate(all="ignore")
+    def require_proper(self) -> None:
+        if divergence := self.mass.divergence():
+            raise ImproperError(divergence.message)
 
 
-@np.errstate(all="ignore")  # The search strays into overflow and NaN, and discards them.
+@np.errstate(all="ignore")
 def reduce(
-    model: Model, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
+    model: Model,
+    method: Method,
+    rng: np.random.Generator,
+    init: np.ndarray | None = None,
+    *,
+    same_coordinates: bool = False,
 ) -> Reduction:
-    """`init` holds coordinates to start from, with NaN for those that are left open."""
-    density = Density.of(model)
-    constraints = density.constraints
-    probe = Probe(density)
-    cloud = fit_cloud(probe, rng, None if init is None else np.nan_to_num(init))
-    survey = RowSurvey(probe, cloud, rng)
-    lifted = survey.choose_lifted(method)
+    """`init` holds coordinates to start from, with NaN for those that are left open.
 
-    def varying_rows(chosen: list[bool]) -> np.ndarray:
-        rows = density.rows_where(chosen)
-        return rows[survey.varies[rows]]
+    Unless the `same_coordinates` are asked for, constraints with `keep` are solved for.
+    """
+    solved: tuple[Constraint, ...] = ()
+    if any(constraint.keep for constraint in model.constraints):
+        block = GaussianBlock(model, rng)
+        # Another constraint's surface measure is defined in the declared parameters.
+        if same_coordinates or any(
+            c.measure == "surface" and not c.keep for c in model.constraints
+        ):
+            model = block.tilted()
+        else:
+            model, solved = block.non_centred(), block.constraints
+            init = None if init is None else block.standardise(init)
 
-    rigid = varying_rows([not c.is_soft for c in constraints])
-    tight = varying_rows([c.is_soft and not c.has_free_scale for c in constraints])
-    tight = tight[row_sizes(survey.jacobians)[tight] > survey.scales[0, tight]]
-    if init is None:
-        points = find_starts(probe, cloud, rigid, tight, rng)
-        scale = _narrow(cloud.scale, points)
-    else:
-        points = np.where(np.isnan(init), cloud.draw(rng, len(init), 1.0), init)
-        # The parameters that were left open give way first.
-        yielding = np.where(np.isnan(init).any(axis=0) | ~np.isnan(init).any(), 1.0, 1e-4)
-        descent, usable = settle(probe, points, cloud.scale * yielding, rigid, tight[:0])
-        if not usable.all():
-            raise explain_failure(probe, descent, rigid)
-        points, scale = descent.points, cloud.scale
+    landscape = Landscape(Density.of(model), rng, None if init is None else np.nan_to_num(init))
+    starts = landscape.find_starts(init)
+    if error := starts.degeneracy():
+        raise error
+    return Reduction(build_target(model, starts, method, solved), starts)
 
-    gaps, jacobians, scales = probe.rows(points)
-    on_set = jacobians[:8] * scale
-    nearby = probe.rows(points[:8] + 0.01 * scale * rng.standard_normal(points[:8].shape))[1] * scale
-    nearby = np.where(np.isfinite(nearby), nearby, on_set)
-    rigid_rows = choose_rows(on_set, nearby, rigid)
-    surface_rows = choose_rows(on_set, nearby, varying_rows([c.measure == "surface" for c in constraints]))
-    surface = Surface(surface_rows, coupled_parameters(model.program)) if surface_rows.kept else None
 
+def build_target(
+    model: Model, starts: Starts, method: Method, solved: tuple[Constraint, ...] = ()
+) -> ReducedTarget:
+    landscape = starts.landscape
+    density, lifted = landscape.density, landscape.survey.choose_lifted(method)
     noisy = density.rows_where(list(lifted))
-    check_size(len(rigid) + len(noisy), probe.size + len(noisy))
-    redundancy = _with_lifted(rigid_rows, row_sizes(nearby)[noisy] + np.median(scales, 0)[noisy])
-    target = ReducedTarget(density, rigid_rows, surface, redundancy, lifted)
-
-    # Under a scale smaller than the gap's rounding, the quotient would be rounding too.
-    met = np.abs(gaps) < 1e-12 * np.linalg.norm(jacobians * scale, axis=2)
-    noise = np.where(met, 0.0, gaps / scales)[:, noisy]
-    penalised = np.setdiff1d(density.rows_where([c.is_soft for c in constraints]), noisy)
-    precision = np.sum((jacobians[:, penalised] / scales[:, penalised, None]) ** 2, axis=1)
-    scale = (scale**-2 + np.median(precision, axis=0)) ** -0.5
-    return Reduction(target, np.hstack([points, noise]), np.append(scale, np.ones(len(noisy))))
-
-
-def _narrow(scale: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The level set may be far thinner than the cloud. One that pins a coordinate says nothing."""
-    spread = np.ptp(points, axis=0)
-    informative = spread > 1e-11 * (scale + np.abs(points).max(axis=0))
-    return np.where(informative & (len(points) > 3), np.minimum(scale, spread), scale)
+    check_size(len(landscape.rigid) + len(noisy), density.layout.size + len(noisy))
+    rigid = starts.choose_rows(landscape.rigid)
+    rows = starts.choose_rows(
+        landscape.varying_rows([c.measure == "surface" for c in density.constraints])
+    )
+    surface = Surface(rows, coupled_parameters(model.program)) if rows.kept else None
+    sizes = row_sizes(landscape.survey.jacobians) + np.median(landscape.survey.scales, axis=0)
+    return ReducedTarget(density, rigid, surface, _with_lifted(rigid, sizes[noisy]), lifted, solved)
 
 
 def _with_lifted(rigid: Rows, lifted_sizes: np.ndarray) -> Redundancy | None:

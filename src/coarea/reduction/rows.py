@@ -22,7 +22,11 @@ class RowSurvey:
         for spread in (0.1, 10.0, 0.0):
             if self._is_defined(*probe.rows(points)).any():
                 break
-            points = np.abs(cloud.draw(rng, count, 1.0)) if not spread else cloud.draw(rng, count, spread)
+            points = (
+                np.abs(cloud.draw(rng, count, 1.0))
+                if not spread
+                else cloud.draw(rng, count, spread)
+            )
         gaps, jacobians, scales = probe.rows(points)
         defined = self._is_defined(gaps, jacobians, scales)
         if not defined.any():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from coarea.geometry.frame import Redundancy
@@ -29,10 +30,16 @@ class ReducedTarget:
     redundancy: Redundancy | None
     lifted: tuple[bool, ...] = field(metadata={"static": True})
     """For each constraint. A soft constraint that is not lifted is a penalty."""
+    solved: tuple[Constraint, ...] = ()
+    """Constraints that the density's values meet by construction."""
+
+    @property
+    def lifted_rows(self) -> np.ndarray:
+        return self.density.rows_where(list(self.lifted))
 
     @property
     def n_lifted(self) -> int:
-        return len(self.density.rows_where(list(self.lifted)))
+        return len(self.lifted_rows)
 
     @property
     def size(self) -> int:
@@ -61,9 +68,12 @@ class ReducedTarget:
             total += constraint.log_noise(noise)
             if constraint.has_free_scale:
                 total = jnp.where(jnp.all(scale > 0), total, -jnp.inf)
-        if self.surface is not None:
-            total += self.surface.half_log_gram(self.density, coordinates)
-        return total
+        return total + self.surface_term(coordinates)
+
+    def surface_term(self, coordinates: Array) -> Array:
+        if self.surface is None:
+            return jnp.zeros(())
+        return self.surface.half_log_gram(self.density, coordinates)
 
     def residual(self, position: Array) -> Array:
         coordinates = self.coordinates(position)
@@ -73,7 +83,7 @@ class ReducedTarget:
     def record(self, position: Array) -> tuple[Values, Array]:
         """The model's values, and the largest residual, also of rows dropped as redundant."""
         values = self.density.values(self.coordinates(position))
-        rigid = [c.gap(values) for c in self.density.constraints if not c.is_soft]
+        rigid = [c.gap(values) for c in self.density.constraints + self.solved if not c.is_soft]
         residuals = join(rigid + self._lifted_residuals(position, values))
         return values, jnp.max(jnp.abs(residuals), initial=0.0)
 

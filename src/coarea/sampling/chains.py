@@ -59,8 +59,8 @@ def run_chains(
             where = index, slice(done, done := done + len(chunk.stats))
             values, draws.residuals[where] = record(chunk.positions)
             draws.stats[where] = chunk.stats
-            for name, value in values.items():
-                draws.values[name][where] = value
+            for name, kept in draws.values.items():
+                kept[where] = values[name]
             report("Sampling", len(chunk.stats))
 
     with ThreadPoolExecutor(min(len(chains), cores())) as pool:

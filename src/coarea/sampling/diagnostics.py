@@ -96,7 +96,9 @@ def _suspects(draws: np.ndarray) -> np.ndarray:
     # Bounded transforms, so that heavy tails do not hide a slow drift.
     for signal in (np.tanh(centred), np.minimum(np.abs(centred), 3.0)):
         for pieces in (2, min(20, length // 2)):
-            means = signal[:, : length // pieces * pieces].reshape(chains * pieces, -1, size).mean(1)
+            means = (
+                signal[:, : length // pieces * pieces].reshape(chains * pieces, -1, size).mean(1)
+            )
             ratio = means.var(axis=0) / np.maximum(signal.var(axis=(0, 1)), 1e-12)
             worst.append(np.argsort(ratio)[-_SUSPECTS:])
     return np.unique(worst)

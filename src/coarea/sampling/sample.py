@@ -18,13 +18,15 @@ from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import allocate, run_chains
 from coarea.sampling.diagnostics import diagnose
 from coarea.sampling.init import Init, read_init
+from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.trace import build_trace
 
 if TYPE_CHECKING:
     from xarray import DataTree
 
-_MAX_HALVINGS = 6
+TARGET_ACCEPT = 0.9
+_MAX_HALVINGS = 8
 
 
 def sample(
@@ -36,7 +38,7 @@ def sample(
     seed: int | None = None,
     init: Init | None = None,
     method: Method = "auto",
-    target_accept: float = 0.9,
+    target_accept: float = TARGET_ACCEPT,
     progress: bool | None = None,
 ) -> "DataTree":
     """Sample a model with NUTS on the set where its constraints hold.
@@ -72,28 +74,52 @@ def sample(
         raise ModelError(f"`method` must be 'auto', 'manifold' or 'penalty', not {method!r}.")
     if not (isinstance(target_accept, Real) and 0 < target_accept < 1):
         raise ModelError(f"`target_accept` must lie between 0 and 1, not {target_accept!r}.")
-    search_seed, *chain_seeds = seed_sequence(seed).spawn(1 + chains)
+    trace, problems = run(
+        model, draws, warmup, chains, seed_sequence(seed), init, method, target_accept, progress
+    )
+    for problem in problems:
+        warnings.warn(problem, SamplingWarning, stacklevel=2)
+    return trace
+
+
+def run(
+    model: Model,
+    draws: int,
+    warmup: int,
+    chains: int,
+    seed: np.random.SeedSequence,
+    init: Init | None = None,
+    method: Method = "auto",
+    target_accept: float = TARGET_ACCEPT,
+    progress: bool | None = False,
+) -> tuple["DataTree", list[str]]:
+    """The trace, and what is wrong with it."""
+    search_seed, scout_seed, *chain_seeds = seed.spawn(2 + chains)
     program, rng = model.program, np.random.default_rng(search_seed)
     given = None if init is None else read_init(program, init, chains)
     result = allocate(program, chains, draws)
+    settings = Settings(float(target_accept), _MAX_HALVINGS if model.constraints else 0)
 
-    with (one_blas_thread(), progress_bar(progress, chains * (warmup + draws)) as report, ThreadPoolExecutor(1) as pool):
-        target, starts, scale = reduce(model, method, rng, given)
-        # The second core prepares for the results while the first compiles the sampler.
-        record = pool.submit(_recorder, target)
-        settings = Settings(float(target_accept), _MAX_HALVINGS if model.constraints else 0)
+    with (
+        one_blas_thread(),
+        progress_bar(progress, chains * (warmup + draws)) as report,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        reduction = reduce(model, method, rng, given)
+        reduction.require_proper()
+        target, scale = reduction.target, reduction.scale
+        # The second core prepares the rest while the first compiles the sampler.
+        pieces, record = pool.submit(Pieces, reduction, scout_seed), pool.submit(_recorder, target)
         kernel = Kernel(target, target.size, settings)
-        runs = [
-            Chain(kernel, starts[index % len(starts)], scale, chain_seed)
-            for index, chain_seed in enumerate(chain_seeds)
-        ]
+        kernel, starts = pieces.result().prepare(kernel, chains)
+        runs = [Chain(kernel, x, scale, seed) for x, seed in zip(starts, chain_seeds, strict=True)]
         run_chains(runs, warmup, record.result(), result, report)
 
     scatter, _ = record.result()(starts[0] + scale * rng.standard_normal((4, target.size)))
-    for problem in diagnose(program, result, scatter, isolated=target.rank == target.size):
-        warnings.warn(problem, SamplingWarning, stacklevel=2)
-    lifted = [c.name for c, lift in zip(model.constraints, target.lifted, strict=True) if lift]
-    return build_trace(model, result, {"lifted": ", ".join(lifted)})
+    problems = list(diagnose(program, result, scatter, isolated=target.rank == target.size))
+    constraints = zip(target.density.constraints, target.lifted, strict=True)
+    lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
+    return build_trace(model, result, {"constraints": model.summary, "lifted": lifted}), problems
 
 
 def check_integer(name: str, value: Any, least: int) -> None:

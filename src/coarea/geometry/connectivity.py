@@ -1,0 +1,126 @@
+"""Group points by walking between them along a level set."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from coarea.geometry.feasible import Linearise, descend, equilibrate, pseudo_solve
+
+LogDensity = Callable[[np.ndarray], np.ndarray]
+
+# A chain rarely crosses a valley of the density that is this many nats deep.
+_VALLEY = 5.0
+_MAX_STEPS = 40
+_ATTEMPTS_PER_ROUND = 3
+_IDLE_ROUNDS = 2
+
+
+def connect(
+    linearise: Linearise,
+    log_density: LogDensity,
+    points: np.ndarray,
+    scale: np.ndarray,
+    groups: np.ndarray | None = None,
+) -> np.ndarray:
+    """For each point, the index of the highest point that it was shown to be connected to.
+
+    Points with equal `groups` count as connected already. A group joins only one higher group
+    at a time, on a path that stays near its own peak, so a point in a valley bridges nothing.
+    A walk may fail on a connected set; it never succeeds across a gap.
+    """
+    count = len(points)
+    heights = log_density(points)
+    order = np.argsort(-heights, kind="stable")
+    standing = np.argsort(order)
+    peaks = np.arange(count)
+    if groups is not None:
+        peaks = order[np.argmax(groups[order] == groups[:, None], axis=1)]
+    whitened = (points - points[0]) / scale
+    squares = np.sum(whitened**2, axis=1)
+    untried = squares[:, None] + squares - 2 * whitened @ whitened.T
+    idle = 0
+    while idle < _IDLE_ROUNDS:
+        floors = heights[peaks] - _VALLEY - np.sqrt(len(scale))
+        allowed = (standing[peaks] < standing[peaks][:, None]) & (heights >= floors[:, None])
+        distances = np.where(allowed & (heights >= floors)[:, None], untried, np.inf)
+        pairs = np.hstack(
+            [np.zeros((2, 0), int)]
+            + [
+                _nearest_pairs(distances, np.flatnonzero(peaks == peak), 1 + 2 * idle)
+                for peak in np.unique(peaks)
+            ]
+        )
+        if not pairs.size:
+            break
+        origins, goals = pairs
+        untried[origins, goals] = np.inf
+        arrived = _walk(
+            linearise, log_density, points[origins], points[goals], scale, floors[origins]
+        )
+        joins = np.arange(count)
+        joins[peaks[origins[arrived]]] = peaks[goals[arrived]]
+        while not np.array_equal(joins[peaks], peaks):
+            peaks = joins[peaks]
+        idle = 0 if arrived.any() else idle + 1
+    return peaks
+
+
+def _nearest_pairs(distances: np.ndarray, members: np.ndarray, effort: int) -> np.ndarray:
+    block = distances[members]
+    count = min(effort * min(len(members), _ATTEMPTS_PER_ROUND), block.size - 1)
+    nearest = np.argpartition(block, count, axis=None)[:count]
+    rows, goals = np.unravel_index(nearest[np.isfinite(block.flat[nearest])], block.shape)
+    return np.stack([members[rows], goals])
+
+
+def _walk(
+    linearise: Linearise,
+    log_density: LogDensity,
+    points: np.ndarray,
+    goals: np.ndarray,
+    scale: np.ndarray,
+    floors: np.ndarray,
+) -> np.ndarray:
+    """Whether short projected steps straight towards each goal reach it."""
+
+    def distance(points: np.ndarray, which: np.ndarray) -> np.ndarray:
+        return np.linalg.norm((goals[which] - points) / scale, axis=1)
+
+    points, active = points.copy(), np.arange(len(points))
+    jacobians = linearise(points)[1] * scale
+    remaining = distance(points, active)
+    longest = np.maximum(remaining / 4, 0.5)
+    reach = longest.copy()
+    for _ in range(_MAX_STEPS):
+        active = active[(remaining[active] > 1e-4) & (reach[active] > 1e-3 * remaining[active])]
+        if not len(active):
+            break
+        rows, weights = equilibrate(jacobians[active])
+        offsets = ((goals[active] - points[active]) / scale)[..., None]
+        step = (offsets - pseudo_solve(rows, rows @ offsets))[..., 0]
+        length = np.minimum(np.linalg.norm(step, axis=1), reach[active])
+        step *= (length / np.maximum(np.linalg.norm(step, axis=1), 1e-300))[:, None]
+        aim = points[active] + step * scale
+        landed = descend(linearise, aim, scale, iterations=8, tolerance=1e-6)
+        turned = np.nan_to_num(landed.jacobians * scale * weights[..., None])
+        good = (
+            landed.feasible
+            & (np.linalg.norm((landed.points - aim) / scale, axis=1) <= length + 1e-5)
+            & (distance(landed.points, active) < remaining[active])
+            & (log_density(landed.points) >= floors[active])
+            & _keeps_orientation(rows, turned)
+        )
+        moved = active[good]
+        points[moved], jacobians[moved] = landed.points[good], landed.jacobians[good] * scale
+        remaining[moved] = distance(points[moved], moved)
+        reach[active] = np.where(good, np.minimum(2 * length, longest[active]), length / 3)
+        reach[moved] = np.maximum(reach[moved], np.minimum(length[good] * 4, 0.1))
+    return remaining <= 1e-4
+
+
+def _keeps_orientation(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """A step across a narrow gap, or through a singular point, turns the normals over."""
+    m, n = before.shape[1:]
+    inverse = pseudo_solve(before, np.eye(m)[None], 1e-8)
+    change = (after - before) @ inverse if m <= n else inverse @ (after - before)
+    return np.linalg.slogdet(np.eye(min(m, n)) + change)[0] > 0

@@ -1,0 +1,102 @@
+"""Exact moves between parts of a level set that orbits do not connect."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from coarea.geometry.frame import half_log_gram
+from coarea.geometry.projection import ROUNDING_LIMIT, project
+from coarea.mcmc.randomness import uniform
+from coarea.mcmc.target import Target, is_on_set
+
+
+class Chart(NamedTuple):
+    """Maps z to the point of the set that lies along the normals from origin + z @ tangents.
+
+    Near the origin, draws have about standard normal z. Fields may be stacked over charts.
+    """
+
+    origin: Any
+    tangents: Any
+    normals: Any
+    solve: Any
+    """Maps a residual to a displacement along the normals."""
+    inverse: Any
+    """Maps an offset from the origin to z, and then to its normal part in typical widths."""
+    log_volume: Any
+    """Of the tangents and the normals together."""
+    log_peak: Any
+    """The log of the weight over the volume that the chart's draws fill."""
+    log_weight: Any
+
+
+class Atlas(NamedTuple):
+    charts: Chart
+    reflections: Any
+    """Rows of ±1 that change the residual at most in sign."""
+    row_sizes: Any
+
+
+def jump(target: Target, atlas: Atlas, position: Array, seed: Array) -> Array:
+    """One Metropolis move of each kind."""
+    position = _change_chart(target, atlas.charts, position, uniform(seed, jnp.arange(3)))
+    if len(atlas.reflections):
+        position = _reflect(target, atlas, position, uniform(seed, jnp.arange(3, 5)))
+    return position
+
+
+def _change_chart(target: Target, charts: Chart, position: Array, chances: Array) -> Array:
+    """Keep the coordinates z, and change the chart that they are read in.
+
+    With both charts as auxiliary variables the move is its own inverse, provided that the old
+    chart leads back to the start. That is checked, as in a RATTLE step.
+    """
+
+    def standardise(position: Array) -> tuple[Array, Array]:
+        offsets = jnp.einsum("kij,kj->ki", charts.inverse, position - charts.origin)
+        return offsets, jax.nn.log_softmax(charts.log_peak - 0.5 * jnp.sum(offsets**2, axis=1))
+
+    offsets, log_shares = standardise(position)
+    old, new = _choose(log_shares, chances[0]), _choose(charts.log_weight, chances[1])
+    dimension = charts.tangents.shape[1]
+    z = offsets[old, :dimension]
+
+    def visit(index: Array) -> tuple[Array, Array, Array]:
+        chart = jax.tree.map(lambda field: field[index], charts)
+        landing = project(
+            target.residual, chart.origin + z @ chart.tangents, chart.normals, chart.solve
+        )
+        point = landing.position
+        _, slope = jax.linearize(target.residual, point)
+        across = jax.vmap(slope, out_axes=1)(chart.normals)
+        offsets, log_shares = standardise(point)
+        log_mass = target.log_density(point) + chart.log_volume
+        log_mass -= half_log_gram(across, target.redundancy)
+        log_mass += log_shares[index] - chart.log_weight
+        arrived = landing.converged & is_on_set(target, point) & jnp.isfinite(log_mass)
+        return point, jnp.where(arrived, log_mass, jnp.nan), offsets[index]
+
+    points, log_masses, landed = lax.map(visit, jnp.stack([old, new]))
+    # Normal parts are measured in widths of at least 1e-3.
+    returned = jnp.sum((landed[0] - offsets[old]) ** 2) <= (1e3 * ROUNDING_LIMIT) ** 2
+    accept = returned & (chances[2] < jnp.exp(log_masses[1] - log_masses[0]))
+    return jnp.where(accept, points[1], position)
+
+
+def _reflect(target: Target, atlas: Atlas, position: Array, chances: Array) -> Array:
+    # Half the choices do nothing, or a reflection that is always accepted would be periodic.
+    choice = (2 * len(atlas.reflections) * chances[0]).astype(int)
+    signs = jnp.where(choice % 2, 1.0, atlas.reflections[choice // 2])
+    both = jnp.stack([position, signs * position])
+    log_densities, residuals = lax.map(lambda q: (target.log_density(q), target.residual(q)), both)
+    misfit = jnp.abs(jnp.abs(residuals[1]) - jnp.abs(residuals[0])) / atlas.row_sizes
+    accept = jnp.all(misfit < 1e-9) & (chances[1] < jnp.exp(log_densities[1] - log_densities[0]))
+    return jnp.where(accept, both[1], position)
+
+
+def _choose(log_probabilities: Array, chance: Array) -> Array:
+    probabilities = jnp.exp(log_probabilities)
+    cumulative = jnp.tri(len(probabilities)) @ probabilities
+    return jnp.sum(cumulative <= chance * cumulative[-1])

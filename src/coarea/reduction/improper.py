@@ -1,0 +1,185 @@
+"""Look for a power law that gives the constrained density infinite mass.
+
+Each test follows a path along which the mass of successive decades can be computed, and
+finds a fault only if that mass does not fall, at a rate that holds for all of them.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from coarea.geometry.feasible import descend, equilibrate
+from coarea.geometry.singular import Singularity, find_singularity
+from coarea.reduction.landscape import Starts
+
+# In log units: from 1e-13 to 1e-52 of a parameter's distance from its bound.
+_DEPTHS = np.array([30.0, 60.0, 90.0, 120.0])
+_MAX_CANDIDATES = 24
+# Slopes are exact up to rounding, so a proper power law can be this close to the limit.
+_SLOPE_TOLERANCE = 1e-4
+
+ExtraTerm = Callable[[np.ndarray], np.ndarray]
+
+
+class Divergence(NamedTuple):
+    quantity: str
+    is_tilt: bool
+    """Whether a constraint causes it by tilting a hyperparameter's prior."""
+    message: str
+
+
+class Mass:
+    def __init__(self, starts: Starts, rank: int, surface_term: ExtraTerm | None) -> None:
+        self._starts, self._rank, self._surface_term = starts, rank, surface_term
+        self._landscape = starts.landscape
+        self._probe, self._rigid = self._landscape.probe, self._landscape.rigid
+        self._layout = self._landscape.density.layout
+
+    def divergence(self) -> Divergence | None:
+        return next(self._at_bounds(), None) or next(self._at_infinity(), None) or self._at_node()
+
+    def singularity(self) -> Singularity | None:
+        starts, linearise = self._starts, self._probe.linearise(self._rigid)
+        if not self._rank:
+            return None
+        rng = self._landscape.rng
+        return find_singularity(linearise, starts.points, starts.scale, self._rank, rng)
+
+    def _at_bounds(self) -> Iterator[Divergence]:
+        """Send one bounded coordinate to its bound, and with it the effects that it scales."""
+        layout, base = self._layout, self._starts.points[0]
+        sizes = layout.per_coordinate([np.prod(p.free_shape) for p in layout])
+        candidates = np.argsort(sizes, kind="stable")
+        is_loose = self._landscape.cloud.loose
+        candidates = candidates[(layout.bounded & (is_loose | bool(self._rank)))[candidates]]
+        for index in candidates[: self._probe.affordable(_MAX_CANDIDATES, 4)]:
+            for direction in (-1, 1):
+                for centre, shrinking in self._funnels(base, index, direction):
+                    path = np.tile(centre, (len(_DEPTHS), 1))
+                    path[:, index] += direction * _DEPTHS
+                    widths = self._starts.scale * np.exp(-np.outer(_DEPTHS, shrinking))
+                    if self._diverges(path, index, widths, _DEPTHS):
+                        yield self._explain(index, is_tilt=not is_loose[index])
+
+    def _funnels(
+        self, base: np.ndarray, index: int, direction: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Points on which other coordinates may close in, and the rate at which each does."""
+        axis, scale = direction * (np.arange(len(base)) == index), self._starts.scale
+        points = base + np.outer([0, 8, 8], axis) + np.outer([0, 0, 1], scale * (axis == 0))
+        _, (shallow, deep, shifted) = self._probe.log_density(points)
+        squeezed = (np.abs(deep) * scale > 100 * (1 + np.abs(shallow) * scale)) & (axis == 0)
+        squeezed |= (np.abs(shifted - deep) * scale > 1e3) & (axis == 0)
+        yield base, np.zeros(len(base))
+        if not squeezed.any():
+            return
+        peak = points[1].copy()
+        for _ in range(3):
+            gradient = self._probe.log_density(peak[None])[1][0]
+            peak += np.where(squeezed, gradient * scale / (deep - shifted), 0.0)
+        for centre in (np.where(squeezed, 0.0, base), np.where(squeezed, peak, base)):
+            # The coordinate may be a standard deviation or a variance.
+            for rate in (1.0, 0.5):
+                depths = np.array([6.0, 10.0, 14.0])
+                spine = centre + np.outer(depths, axis)
+                ray = spine + np.outer(np.exp(-rate * depths), scale * squeezed)
+                drop = self._probe.log_density(spine)[0] - self._probe.log_density(ray)[0]
+                if abs(drop[2] - drop[1]) < 1e-2 * (1 + abs(drop[1])):
+                    yield centre, rate * squeezed
+
+    def _at_infinity(self) -> Iterator[Divergence]:
+        """Send a coordinate with no prior far away, and let the others follow on the set."""
+        starts, loose = self._starts, self._landscape.cloud.loose & ~self._layout.bounded
+        depths = np.log(10.0) * np.arange(5, 13, 2)
+        rows = np.union1d(self._rigid, self._landscape.tight)
+        involved = self._landscape.survey.jacobians[:, rows].any(axis=(0, 1))
+        for index in [
+            *np.flatnonzero(loose & ~involved)[:8],
+            *np.flatnonzero(loose & involved)[:2],
+        ]:
+            free = starts.scale * loose * (np.arange(len(loose)) != index)
+            for direction in (-1, 1):
+                path = np.tile(starts.points[0], (len(depths), 1))
+                path[:, index] += direction * starts.scale[index] * np.exp(depths)
+                if involved[index]:
+                    linearise = self._probe.linearise(rows)
+                    if not descend(linearise, path[:1], free * 1e4, 25).feasible.all():
+                        continue
+                    path = descend(linearise, path, free * 1e4).points
+                widths = np.tile(starts.scale, (len(depths), 1))
+                if self._diverges(path, index, widths, depths, stretch=depths):
+                    yield self._explain(index, is_tilt=False)
+
+    def _diverges(
+        self,
+        path: np.ndarray,
+        index: int,
+        widths: np.ndarray,
+        depths: np.ndarray,
+        stretch: np.ndarray | float = 0.0,
+    ) -> bool:
+        """Integrate the other coordinates over `widths`, a lower bound on the mass at each depth."""
+        others = np.arange(path.shape[1]) != index
+        log_mass = self._landscape.log_penalised(path, self._rigid)
+        log_mass = log_mass + np.log(widths[:, others]).sum(axis=1) + stretch
+        if self._rank:
+            gaps, jacobians = self._probe.linearise(self._rigid)(path)
+            reach = np.abs(jacobians) @ (np.abs(path) * others)[..., None]
+            jacobians = jacobians * (widths * others)[:, None]
+            rows, weights = equilibrate(jacobians)
+            if not (np.abs(gaps) <= 1e-9 / weights + 1e-13 * reach[..., 0]).all():
+                return False
+            if not np.isfinite(rows).all() or np.linalg.matrix_rank(rows).min() < self._rank:
+                return False
+            log_mass -= np.log(np.linalg.svd(jacobians, compute_uv=False)[:, : self._rank]).sum(1)
+        if not _is_level_or_rising(log_mass, depths):
+            return False
+        if self._surface_term is None:
+            return True
+        return _is_level_or_rising(log_mass + self._surface_term(path), depths)
+
+    def _at_node(self) -> Divergence | None:
+        """On a curve, ∫ ds / √det G diverges at any singular point, unless the density vanishes."""
+        singularity = self.singularity()
+        if singularity is None or not singularity.is_curve_like:
+            return None
+        path = singularity.path[3:]
+        strides = np.linalg.norm(np.diff(path, axis=0) / self._starts.scale, axis=1)
+        log_density = self._landscape.log_penalised(path, self._rigid)
+        if self._surface_term is not None:
+            log_density += self._surface_term(path)
+        log_mass = (log_density - singularity.half_log_dets[3:])[1:] + np.log(strides)
+        if not (np.diff(log_mass) / -np.diff(np.log(strides)) > -0.02)[-5:].all():
+            return None
+        name = self._landscape.density.row_label(self._rigid[singularity.row])
+        return Divergence(
+            name,
+            False,
+            f"The level set of {name!r} has a singular point, where it crosses itself or forms a "
+            "cusp. The conditional density grows there like 1 / distance or faster, so it is "
+            "improper. Use measure='surface', give the constraint a `scale`, or change its value.",
+        )
+
+    def _explain(self, index: int, is_tilt: bool) -> Divergence:
+        label = self._layout.label(index)
+        name = label.partition("[")[0]
+        if is_tilt:
+            message = (
+                f"Conditioning tilts the prior of {label!r} by a power that is not integrable at "
+                "its bound, so the posterior is improper. To leave that prior as written, pass "
+                f"keep=({name!r},) to `constrain`."
+            )
+        else:
+            message = (
+                f"Nothing confines {label!r}: the density does not fall as it runs away, so the "
+                "posterior is improper. Give it a proper prior, or bounds."
+            )
+        return Divergence(label, is_tilt, message)
+
+
+def _is_level_or_rising(log_mass: np.ndarray, depths: np.ndarray) -> bool:
+    slopes = np.diff(log_mass) / np.diff(depths)
+    return bool(
+        np.isfinite(slopes).all() and slopes.min() > -_SLOPE_TOLERANCE and np.ptp(slopes) < 0.05
+    )

@@ -1,0 +1,179 @@
+"""Find the pieces of a level set, and prepare the moves that weight them."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from jax import Array
+
+from coarea.compilation import Rowwise
+from coarea.errors import ModelError
+from coarea.geometry.connectivity import connect
+from coarea.geometry.feasible import descend
+from coarea.geometry.jacobian import linearise
+from coarea.mcmc.atlas import MAX_ENTRIES, Piece, fit_atlas
+from coarea.mcmc.chain import STATS, Chain, Kernel
+from coarea.reduction.reduce import Reduction
+from coarea.reduction.target import ReducedTarget
+from coarea.sampling.chains import cores
+
+MAX_PIECES = 64
+# Rough masses further below the greatest than this, in nats, are too small to be seen.
+_NEGLIGIBLE = 14.0
+
+
+class Pieces:
+    """Groups the starting points. A valley that chains rarely cross divides them like a gap."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, reduction: Reduction, seed: np.random.SeedSequence) -> None:
+        self._reduction, self._seed = reduction, seed
+        starts = reduction.starts
+        self._landscape = landscape = starts.landscape
+        self._points, self._rows = starts.points, landscape.rigid
+        self._peaks = np.zeros(len(self._points), int)
+        if not len(landscape.rigid) + len(landscape.tight):
+            return
+        both = np.union1d(landscape.rigid, landscape.tight)
+        if descend(landscape.probe.linearise(both), starts.points, starts.scale, 0).feasible.any():
+            self._rows = both
+        self._peaks = self._connect(self._points)
+
+    @np.errstate(all="ignore")
+    def prepare(self, kernel: Kernel, chains: int) -> tuple[Kernel, np.ndarray]:
+        """The kernel to sample with, and a starting position for each chain."""
+        reduction, starts = self._reduction, self._reduction.starts
+        positions = reduction.positions(np.resize(starts.points, (chains, starts.points.shape[1])))
+        if len(np.unique(self._peaks)) == 1:
+            return kernel, positions
+
+        pieces, is_stranded = self._survey(kernel)
+        if len(pieces) > 1 or is_stranded:
+            kernel = self._with_jumps(kernel, pieces)
+        if starts.n_given and not is_stranded:
+            return kernel, positions
+        weights = np.exp([piece.log_mass - pieces[0].log_mass for piece in pieces])
+        chosen = np.searchsorted(
+            np.cumsum(weights) / weights.sum(), (np.arange(chains) + 0.5) / chains
+        )
+        draws = [self._landscape.rng.choice(pieces[index].draws) for index in chosen]
+        return kernel, np.stack(draws)
+
+    def _connect(self, points: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+        landscape, scale = self._landscape, self._reduction.starts.scale
+        rows = landscape.probe.linearise(self._rows)
+        landed = descend(rows, points, scale)
+        points = np.where(landed.feasible[:, None], landed.points, points)
+        height = partial(landscape.log_penalised, ignored=self._rows)
+        return connect(rows, height, points, scale, groups)
+
+    def _survey(self, kernel: Kernel) -> tuple[list[Piece], bool]:
+        """The pieces that matter, heaviest first, and whether an `init` is in none of them."""
+        landscape, starts = self._landscape, self._reduction.starts
+        pieces = self._distinct(self._scout(kernel, self._points[np.unique(self._peaks)]))
+        if len(pieces) > 1:
+            # Where there are two, there may be more with smaller basins.
+            descent, usable = landscape.settle(landscape.scatter(448), starts.scale)
+            points = np.vstack([self._points, descent.points[usable]])
+            known, fresh = np.split(self._connect(points), [len(self._points)])
+            found = self._scout(kernel, points[np.setdiff1d(fresh, known)])
+            pieces = self._distinct(pieces + found)
+        limit = min(MAX_PIECES, MAX_ENTRIES // len(pieces[0].scale) ** 2)
+        if len(pieces) > max(limit, 1):
+            raise self._refusal(f"has at least {len(pieces)} pieces, and the limit is {limit}")
+        if not starts.n_given:
+            return pieces, False
+        samples = self._samples(pieces)
+        peaks = self._connect(np.vstack([starts.points[: starts.n_given], samples]))
+        return pieces, not np.isin(peaks[: starts.n_given], peaks[starts.n_given :]).all()
+
+    def _scout(self, kernel: Kernel, points: np.ndarray) -> list[Piece]:
+        if not len(points):
+            return []
+        scale = self._reduction.scale
+        positions = self._reduction.positions(points)
+        chains = [Chain(kernel, x, scale, self._seed.spawn(1)[0]) for x in positions]
+        with ThreadPoolExecutor(cores()) as pool:
+            return list(pool.map(partial(_explore, warmup=100, draws=40), chains))
+
+    def _distinct(self, pieces: list[Piece]) -> list[Piece]:
+        """Drop those with no mass to speak of, and those that lead to a heavier one."""
+        pieces = sorted(pieces, key=lambda piece: -piece.log_mass)
+        floor = pieces[0].log_mass - _NEGLIGIBLE - len(pieces[0].scale) / 2
+        pieces = [piece for piece in pieces if piece.log_mass >= floor]
+        peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
+        # A scout may have crossed a bottleneck once, which does not make two pieces one.
+        seen: set[int] = set()
+        distinct = []
+        for piece, own in zip(pieces, peaks.tolist(), strict=True):
+            if not seen.issuperset(own) and (own[-1] not in seen or not distinct):
+                distinct.append(piece)
+                seen.add(own[-1])
+        return distinct
+
+    def _samples(self, pieces: list[Piece], count: int = 4) -> np.ndarray:
+        size = self._points.shape[1]
+        return np.vstack([x.draws[:: len(x.draws) // count][:count, :size] for x in pieces])
+
+    def _with_jumps(self, kernel: Kernel, scouted: list[Piece]) -> Kernel:
+        target = self._reduction.target
+
+        def explore(kernel: Kernel, pieces: list[Piece], warmup: int, draws: int) -> list[Piece]:
+            chains = [Chain(kernel, x.draws[-1], x.scale, self._seed.spawn(1)[0]) for x in pieces]
+            with ThreadPoolExecutor(cores()) as pool:
+                return list(pool.map(partial(_explore, warmup=warmup, draws=draws), chains))
+
+        pieces = explore(kernel, scouted, 150, 1500 if len(scouted) < 8 else 500)
+        pieces.sort(key=lambda piece: -piece.log_mass)
+        rows = Rowwise(_linearise, target, target.size, target.size * max(target.n_rows, 1))
+        reflections = np.array(list(_reflections(target, rows, pieces[0])))
+        atlas = fit_atlas(rows, target.rank, pieces, reflections, self._landscape.rng)
+        kernel = kernel.with_atlas(atlas)
+
+        # A trial run from each piece must be seen to reach the others.
+        trials = explore(kernel, pieces, 0, 640)
+        groups = np.arange(len(pieces))
+        points = np.vstack([self._samples(pieces), self._samples(trials, 16)])
+        peaks = self._connect(points, np.append(np.repeat(groups, 4), np.repeat(groups, 16)))
+        if len(np.unique(peaks)) > 1:
+            raise self._refusal(f"has {len(pieces)} pieces, and no move between them was accepted")
+        return kernel
+
+    def _refusal(self, problem: str) -> ModelError:
+        names = ", ".join(dict.fromkeys(repr(c.name) for c in self._landscape.density.constraints))
+        return ModelError(
+            f"The level set of {names} {problem}, so their weights cannot be found. Choose the "
+            "piece you mean with bounds on a parameter or with one more constraint."
+        )
+
+
+def _explore(chain: Chain, warmup: int, draws: int) -> Piece:
+    """The mass is exp(-energy) times the volume of the metric, as if the piece were Gaussian."""
+    deque(chain.warm_up(warmup), maxlen=0)
+    positions, _, stats = (np.concatenate(x) for x in zip(*chain.advance(draws), strict=True))
+    energy = np.nan_to_num(stats[:, STATS.index("energy")].mean(), nan=np.inf)
+    return Piece(positions, chain.metric.scale, chain.metric.log_volume - energy)
+
+
+def _linearise(target: ReducedTarget, position: Array) -> tuple[Array, Array]:
+    return linearise(target.residual, position)
+
+
+def _reflections(target: ReducedTarget, rows: Rowwise, piece: Piece) -> Iterator[np.ndarray]:
+    """Changes of sign of all parameters, of one, or of the first slice along one of its axes."""
+    layout = target.density.layout
+    index = layout.unravel(np.arange(layout.size))
+    subsets = {tuple(range(layout.size))}
+    for block in index.values():
+        slices = [np.take(block, 0, axis) for axis in range(block.ndim)]
+        subsets.update(tuple(np.ravel(x).tolist()) for x in (block, *slices))
+    point = piece.draws[-1] + piece.scale * np.sin(np.arange(1.0, target.size + 1))
+    point[layout.size :] = 0
+    for subset in sorted(subsets):
+        signs = np.where(np.isin(np.arange(target.size), subset), -1.0, 1.0)
+        # The noise of a lifted row changes sign with its gap.
+        before, after = rows(np.stack([point, signs * point]))[0][:, len(target.rigid.kept) :]
+        signs[layout.size :] = np.where(before * after < 0, -1.0, 1.0)
+        yield signs
