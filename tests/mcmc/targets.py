@@ -18,6 +18,7 @@ class PlainTarget:
     residual: Callable = lambda q: q[:0]
     n_rows: int = 1
     redundancy = None
+    needs_full_newton = False
 
     @property
     def rank(self):

@@ -38,8 +38,11 @@ def connect(
     whitened = (points - points[0]) / scale
     squares = np.sum(whitened**2, axis=1)
     untried = squares[:, None] + squares - 2 * whitened @ whitened.T
+    on_corner = _on_corner(linearise, points, scale)
+    untried[:, on_corner] = np.inf
     idle = 0
     while idle < _IDLE_ROUNDS:
+        untried[on_corner & (peaks != np.arange(count))] = np.inf
         floors = heights[peaks] - _VALLEY - np.sqrt(len(scale))
         allowed = (standing[peaks] < standing[peaks][:, None]) & (heights >= floors[:, None])
         distances = np.where(allowed & (heights >= floors)[:, None], untried, np.inf)
@@ -63,6 +66,13 @@ def connect(
             peaks = joins[peaks]
         idle = 0 if arrived.any() else idle + 1
     return peaks
+
+
+def _on_corner(linearise: Linearise, points: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Such a point can be reached from two faces, but does not connect them."""
+    nudge = 1e-6 * scale * np.sin(np.arange(1.0, len(scale) + 1))
+    sides = (equilibrate(linearise(points + sign * nudge)[1] * scale)[0] for sign in (1, -1))
+    return ~_keeps_orientation(*map(np.nan_to_num, sides))
 
 
 def _nearest_pairs(distances: np.ndarray, members: np.ndarray, effort: int) -> np.ndarray:
@@ -109,6 +119,7 @@ def _walk(
             & (distance(landed.points, active) < remaining[active])
             & (log_density(landed.points) >= floors[active])
             & _keeps_orientation(rows, turned)
+            & ~_on_corner(linearise, landed.points, scale)
         )
         moved = active[good]
         points[moved], jacobians[moved] = landed.points[good], landed.jacobians[good] * scale
@@ -119,8 +130,9 @@ def _walk(
 
 
 def _keeps_orientation(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """A step across a narrow gap, or through a singular point, turns the normals over."""
+    """A gap or a singular point turns the normals over, and a corner turns them sharply."""
     m, n = before.shape[1:]
     inverse = pseudo_solve(before, np.eye(m)[None], 1e-8)
     change = (after - before) @ inverse if m <= n else inverse @ (after - before)
-    return np.linalg.slogdet(np.eye(min(m, n)) + change)[0] > 0
+    is_smooth = np.sum(before * after, axis=2) >= 0.45 * np.linalg.norm(after, axis=2)
+    return is_smooth.all(axis=1) & (np.linalg.slogdet(np.eye(min(m, n)) + change)[0] > 0)

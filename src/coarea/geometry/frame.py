@@ -23,6 +23,8 @@ class Frame(NamedTuple):
     """(rank, n): orthonormal rows that span those of J."""
     solve: Array
     """(rank, m): maps a residual to the displacement along `normals` that causes it."""
+    weights: Array
+    """(m,): the reciprocal length of each row."""
     half_log_det: Array
     """½ log det J Jᵀ, or of the pseudo-determinant where rows are redundant."""
 
@@ -47,11 +49,16 @@ def factor(jacobian: Array, redundancy: Redundancy | None = None) -> Frame:
     """Orthonormalise the rows of a Jacobian."""
     if redundancy is not None:
         return _factor_redundant(jacobian, redundancy)
+    weights = lax.rsqrt(jnp.sum(jacobian**2, axis=1))
+    if len(jacobian) <= 1:
+        return Frame(
+            jacobian * weights[:, None], jnp.diag(weights), weights, -jnp.log(weights).sum()
+        )
     if len(jacobian) >= _LAPACK_ROWS:
         normals, upper = jnp.linalg.qr(jacobian.T)
         solve = jax.scipy.linalg.solve_triangular(upper, jnp.eye(len(upper)), trans="T")
-        return Frame(normals.T, solve, jnp.log(jnp.abs(jnp.diag(upper))).sum())
-    return _gram_schmidt(jacobian)
+        return Frame(normals.T, solve, weights, jnp.log(jnp.abs(jnp.diag(upper))).sum())
+    return _gram_schmidt(jacobian, weights)
 
 
 @jax.custom_jvp
@@ -68,12 +75,9 @@ def _half_log_gram_jvp(
     return frame.half_log_det, jnp.vdot(frame.half_log_det_gradient(), tangents[0])
 
 
-def _gram_schmidt(jacobian: Array) -> Frame:
+def _gram_schmidt(jacobian: Array, weights: Array) -> Frame:
     """Modified Gram-Schmidt on [J, I], which leaves [normals, solve]."""
     m, n = jacobian.shape
-    if m <= 1:
-        norms = jnp.sqrt(jnp.sum(jacobian**2, axis=1))
-        return Frame(jacobian / norms[:, None], jnp.diag(1 / norms), jnp.log(norms).sum())
     index = jnp.arange(m)
     in_jacobian = jnp.arange(n + m) < n
 
@@ -86,7 +90,7 @@ def _gram_schmidt(jacobian: Array) -> Frame:
     rows = lax.fori_loop(0, m - 1, eliminate, jnp.hstack([jacobian, jnp.eye(m)]))
     norms = jnp.sqrt(jnp.sum(rows[:, :n] ** 2, axis=1))
     rows = rows * (1 / norms)[:, None]
-    return Frame(rows[:, :n], rows[:, n:], jnp.log(norms).sum())
+    return Frame(rows[:, :n], rows[:, n:], weights, jnp.log(norms).sum())
 
 
 def _factor_redundant(jacobian: Array, redundancy: Redundancy) -> Frame:
@@ -107,5 +111,6 @@ def _factor_redundant(jacobian: Array, redundancy: Redundancy) -> Frame:
     return Frame(
         leading.normals,
         leading.solve @ columns.half_log_det_gradient(),
+        1 / sizes,
         leading.half_log_det + columns.half_log_det,
     )

@@ -108,6 +108,7 @@ def _fit(
         tangents=tangents * scale,
         normals=normals * scale,
         solve=(left[:, :rank] / values[:rank]).T * weights,
+        weights=weights,
         inverse=np.linalg.inv(frame / scale).T / scale,
         log_volume=log_filled - np.log(thickness).sum(),
         log_peak=log_weight - log_filled,

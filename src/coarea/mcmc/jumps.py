@@ -23,6 +23,7 @@ class Chart(NamedTuple):
     normals: Any
     solve: Any
     """Maps a residual to a displacement along the normals."""
+    weights: Any
     inverse: Any
     """Maps an offset from the origin to z, and then to its normal part in typical widths."""
     log_volume: Any
@@ -65,8 +66,13 @@ def _change_chart(target: Target, charts: Chart, position: Array, chances: Array
 
     def visit(index: Array) -> tuple[Array, Array, Array]:
         chart = jax.tree.map(lambda field: field[index], charts)
+        solve = None if target.needs_full_newton else chart.solve
         landing = project(
-            target.residual, chart.origin + z @ chart.tangents, chart.normals, chart.solve
+            target.residual,
+            chart.origin + z @ chart.tangents,
+            chart.normals,
+            solve,
+            chart.weights,
         )
         point = landing.position
         _, slope = jax.linearize(target.residual, point)

@@ -24,6 +24,10 @@ class Target(Protocol):
     @property
     def redundancy(self) -> Redundancy | None: ...
 
+    @property
+    def needs_full_newton(self) -> bool:
+        """Whether the rows are so nearly dependent that a frozen Jacobian is of no use."""
+
     def log_density(self, position: Array) -> Array: ...
 
     def residual(self, position: Array) -> Array: ...
@@ -47,7 +51,8 @@ class Point(NamedTuple):
     def blank(cls, target: Target, position: Array, momentum: Array) -> "Point":
         """A point with no force and no normals: a step of length zero from it fills them in."""
         normals, zeros = jnp.zeros((target.rank, len(position))), jnp.zeros(len(position))
-        frame = Frame(normals, jnp.zeros((target.rank, target.n_rows)), jnp.array(0.0))
+        solve = jnp.zeros((target.rank, target.n_rows))
+        frame = Frame(normals, solve, jnp.zeros(target.n_rows), jnp.array(0.0))
         return cls(position, momentum, zeros, zeros, jnp.array(0.0), frame, normals)
 
     @property

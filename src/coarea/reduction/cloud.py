@@ -119,7 +119,7 @@ def _finite_points(probe: Probe, rng: np.random.Generator, hint: np.ndarray | No
 
 
 def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -> Cloud:
-    """Make each loose coordinate as wide as it takes to move some constraint to its value."""
+    """Make each loose coordinate as wide as it takes to move each constraint to its value."""
     flat, count = cloud.loose, probe.affordable(16, 3)
     cloud = cloud._replace(centres=np.where(flat, 0.0, cloud.centres))
     gaps, _, scales = probe.rows(cloud._replace(scale=cloud.scale * ~flat).draw(rng, count, 1.0))
@@ -128,9 +128,11 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -
     scale = np.where(flat, 1.0, cloud.scale)
     for _ in range(30):
         _, jacobians, _ = probe.rows(cloud._replace(scale=scale).draw(rng, count, 1.0))
-        slopes = np.median(np.nan_to_num(np.abs(jacobians), posinf=0.0), axis=0)
-        effect = (slopes * scale / reference[:, None]).max(axis=0)
-        growth = np.where(flat & (effect > 0), np.clip(effect**-0.4, 1e-3, 30.0), 1.0)
+        slopes = np.median(np.abs(jacobians), axis=0)
+        # Too wide is the safer error, since the spread of the starting points corrects it.
+        effect = np.ma.masked_equal(slopes * scale / reference[:, None], 0).min(axis=0).filled(1)
+        growth = np.where(np.isfinite(slopes).all(axis=0), np.clip(effect**-0.4, 1e-3, 30.0), 1.0)
+        growth = np.where(flat, growth, 1.0)
         scale = scale * growth
         if np.abs(np.log(growth)).max() < 0.4:
             break

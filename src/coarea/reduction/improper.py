@@ -17,7 +17,7 @@ from coarea.reduction.landscape import Starts
 _DEPTHS = np.array([30.0, 60.0, 90.0, 120.0])
 _MAX_CANDIDATES = 24
 # Slopes are exact up to rounding, so a proper power law can be this close to the limit.
-_SLOPE_TOLERANCE = 1e-4
+_SLOPE_TOLERANCE = 1e-8
 
 ExtraTerm = Callable[[np.ndarray], np.ndarray]
 
@@ -46,26 +46,36 @@ class Mass:
         rng = self._landscape.rng
         return find_singularity(linearise, starts.points, starts.scale, self._rank, rng)
 
+    def funnel_scales(self) -> set[str]:
+        """The parameters that squeeze others as they approach a bound."""
+        return {
+            self._layout.label(index).partition("[")[0]
+            for index in self._candidates(self._layout.bounded)
+            for direction in (-1, 1)
+            if any(rates.any() for _, rates in self._funnels(index, direction))
+        }
+
+    def _candidates(self, eligible: np.ndarray) -> np.ndarray:
+        """Those with no prior, and then those of the smallest parameters, as hyperparameters are."""
+        sizes = self._layout.per_coordinate([np.prod(p.free_shape) for p in self._layout])
+        order = np.lexsort([sizes, ~self._landscape.cloud.loose])
+        return order[eligible[order]][: self._probe.affordable(_MAX_CANDIDATES, 4)]
+
     def _at_bounds(self) -> Iterator[Divergence]:
         """Send one bounded coordinate to its bound, and with it the effects that it scales."""
-        layout, base = self._layout, self._starts.points[0]
-        sizes = layout.per_coordinate([np.prod(p.free_shape) for p in layout])
-        candidates = np.argsort(sizes, kind="stable")
-        is_loose = self._landscape.cloud.loose
-        candidates = candidates[(layout.bounded & (is_loose | bool(self._rank)))[candidates]]
-        for index in candidates[: self._probe.affordable(_MAX_CANDIDATES, 4)]:
+        for index in self._candidates(self._layout.bounded):
             for direction in (-1, 1):
-                for centre, shrinking in self._funnels(base, index, direction):
+                for centre, rates in self._funnels(index, direction):
                     path = np.tile(centre, (len(_DEPTHS), 1))
                     path[:, index] += direction * _DEPTHS
-                    widths = self._starts.scale * np.exp(-np.outer(_DEPTHS, shrinking))
+                    widths = self._starts.scale * np.exp(-np.outer(_DEPTHS, rates))
                     if self._diverges(path, index, widths, _DEPTHS):
-                        yield self._explain(index, is_tilt=not is_loose[index])
+                        untilted = self._log_mass(path, index, widths)
+                        yield self._explain(index, not _is_level_or_rising(untilted, _DEPTHS))
 
-    def _funnels(
-        self, base: np.ndarray, index: int, direction: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _funnels(self, index: int, direction: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Points on which other coordinates may close in, and the rate at which each does."""
+        base = self._starts.points[0]
         axis, scale = direction * (np.arange(len(base)) == index), self._starts.scale
         points = base + np.outer([0, 8, 8], axis) + np.outer([0, 0, 1], scale * (axis == 0))
         _, (shallow, deep, shifted) = self._probe.log_density(points)
@@ -89,27 +99,34 @@ class Mass:
                     yield centre, rate * squeezed
 
     def _at_infinity(self) -> Iterator[Divergence]:
-        """Send a coordinate with no prior far away, and let the others follow on the set."""
-        starts, loose = self._starts, self._landscape.cloud.loose & ~self._layout.bounded
-        depths = np.log(10.0) * np.arange(5, 13, 2)
-        rows = np.union1d(self._rigid, self._landscape.tight)
+        """Send an unbounded coordinate far away, and let those with no prior follow on the set."""
+        starts, unbounded = self._starts, ~self._layout.bounded
+        loose = self._landscape.cloud.loose & unbounded
+        rows = np.union1d(self._rigid, self._landscape.soft)
         involved = self._landscape.survey.jacobians[:, rows].any(axis=(0, 1))
+        linearise = self._probe.linearise(rows)
+        widths = np.tile(starts.scale, (4, 1))
         for index in [
-            *np.flatnonzero(loose & ~involved)[:8],
+            *self._candidates(unbounded & ~involved),
             *np.flatnonzero(loose & involved)[:2],
         ]:
-            free = starts.scale * loose * (np.arange(len(loose)) != index)
+            # Rounding limits how far a point can be followed on the set.
+            depths = np.log(10.0) * (5 + np.arange(4) * (2 if involved[index] else 12))
+            free = 1e4 * starts.scale * loose * (np.arange(len(loose)) != index)
             for direction in (-1, 1):
                 path = np.tile(starts.points[0], (len(depths), 1))
                 path[:, index] += direction * starts.scale[index] * np.exp(depths)
                 if involved[index]:
-                    linearise = self._probe.linearise(rows)
-                    if not descend(linearise, path[:1], free * 1e4, 25).feasible.all():
+                    if not descend(linearise, path[:1], free, 25).feasible.all():
                         continue
-                    path = descend(linearise, path, free * 1e4).points
-                widths = np.tile(starts.scale, (len(depths), 1))
+                    path = descend(linearise, path, free).points
                 if self._diverges(path, index, widths, depths, stretch=depths):
                     yield self._explain(index, is_tilt=False)
+
+    def _log_mass(self, path: np.ndarray, index: int, widths: np.ndarray) -> np.ndarray:
+        """A lower bound, before the rigid rows: the other coordinates integrated over `widths`."""
+        log_widths = np.log(np.delete(widths, index, axis=1)).sum(axis=1)
+        return self._landscape.log_penalised(path, self._rigid) + log_widths
 
     def _diverges(
         self,
@@ -119,16 +136,14 @@ class Mass:
         depths: np.ndarray,
         stretch: np.ndarray | float = 0.0,
     ) -> bool:
-        """Integrate the other coordinates over `widths`, a lower bound on the mass at each depth."""
-        others = np.arange(path.shape[1]) != index
-        log_mass = self._landscape.log_penalised(path, self._rigid)
-        log_mass = log_mass + np.log(widths[:, others]).sum(axis=1) + stretch
-        if self._rank:
+        log_mass = self._log_mass(path, index, widths) + stretch
+        if self._rank and np.isfinite(log_mass).all():
+            others = np.arange(path.shape[1]) != index
             gaps, jacobians = self._probe.linearise(self._rigid)(path)
-            reach = np.abs(jacobians) @ (np.abs(path) * others)[..., None]
+            rounding = 1e-13 * (np.abs(jacobians) @ (np.abs(path) * others)[..., None])[..., 0]
             jacobians = jacobians * (widths * others)[:, None]
             rows, weights = equilibrate(jacobians)
-            if not (np.abs(gaps) <= 1e-9 / weights + 1e-13 * reach[..., 0]).all():
+            if not (np.abs(gaps) <= 1e-9 / weights + rounding).all():
                 return False
             if not np.isfinite(rows).all() or np.linalg.matrix_rank(rows).min() < self._rank:
                 return False

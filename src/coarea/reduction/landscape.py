@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coarea.errors import InfeasibleError, ModelError
-from coarea.geometry.feasible import Descent, descend
+from coarea.geometry.feasible import Descent, descend, equilibrate
 from coarea.geometry.rank import Rows, choose_rows, row_sizes
 from coarea.geometry.singular import degenerate_row
 from coarea.reduction.cloud import Cloud, fit_cloud
@@ -46,7 +46,9 @@ class Landscape:
             log_density = log_density - np.sum(0.5 * (gaps / scales) ** 2 + np.log(scales), axis=1)
         return np.where(np.isnan(log_density), -np.inf, log_density)
 
-    def scatter(self, count: int, spreads: tuple[float, ...] = (1.5, 1.5, 3.0, 6.0)) -> np.ndarray:
+    def scatter(
+        self, count: int, spreads: tuple[float, ...] = (1.5, 1.0, 3.0, 0.6, 2.0, 6.0, 0.2, 4.0)
+    ) -> np.ndarray:
         """Points around the cloud, those from its core first."""
         count = self.probe.affordable(count, count // 8)
         return self.cloud.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
@@ -82,7 +84,18 @@ class Landscape:
             if not usable.any():
                 raise self._no_start(descent, f"{len(usable)} starts")
         points = np.vstack([given, descent.points[usable]])
-        return Starts(self, points, _narrow(scale, points), len(given))
+        narrow = _narrow(scale, points)
+        if (narrow < 1e-3 * scale).any():
+            descent, usable = self.settle(points, narrow)
+            # A degenerate set looks narrow too, but shrinks again or is too thin to resolve.
+            holds = np.ptp(descent.points, axis=0) > 0.1 * narrow
+            shares = np.abs(equilibrate(self.probe.rows(points[:8])[1] * narrow)[0]).max(
+                axis=(0, 1), initial=0
+            )
+            if usable.all() and (holds & (shares > 1e-9))[narrow < 1e-3 * scale].all():
+                return Starts(self, descent.points, narrow, len(given))
+            narrow = np.where(narrow < 1e-3 * scale, scale, narrow)
+        return Starts(self, points, narrow, len(given))
 
     def _has_density(self, points: np.ndarray) -> np.ndarray:
         gaps, jacobians, scales = self.probe.rows(points)
@@ -104,7 +117,8 @@ class Landscape:
         typical = np.median(np.abs(self.survey.gaps[:, self.rigid]), axis=0)
         misses = np.nan_to_num(np.abs(descent.residuals), nan=np.inf)
         best = np.argmin((misses / typical).max(axis=1))
-        if (misses[best] < 1e-9 * typical).all() and (pinned := self.pinned(descent.points[best])):
+        in_reach = (misses < 1e-9 * typical).all(axis=1)
+        if in_reach.any() and (pinned := self.pinned(descent.points[in_reach])):
             return pinned
         unmet = np.flatnonzero(~(np.abs(descent.distances[best]) < 1e-6))
         listed = ", ".join(
@@ -118,10 +132,10 @@ class Landscape:
             "each other; or give the constraint a `scale`; or pass `init` if you know a solution."
         )
 
-    def pinned(self, point: np.ndarray) -> InfeasibleError | None:
-        """The error to raise if the search for a solution ran into a bound."""
+    def pinned(self, points: np.ndarray) -> InfeasibleError | None:
+        """The error to raise if the search for a solution always ran into a bound."""
         layout = self.density.layout
-        drift = np.abs(point - self.cloud.centres[0]) * layout.bounded
+        drift = np.abs(points - self.cloud.centres[0]).min(axis=0) * layout.bounded
         if drift.max() < 15:
             return None
         names = ", ".join(dict.fromkeys(repr(layout.label(i)) for i in np.flatnonzero(drift >= 15)))
@@ -157,7 +171,7 @@ class Starts:
         row = degenerate_row(linearise, self.points, self.scale, landscape.rng)
         if row is None:
             return None
-        return landscape.pinned(self.points[0]) or ModelError(
+        return landscape.pinned(self.points) or ModelError(
             f"The Jacobian of {landscape.density.row_label(rigid[row])!r} vanishes or loses rank "
             "all over the level set: the quantity only touches its value, as a square, a norm or "
             "an absolute value does at 0. Constrain what is inside instead: f = 0, not f**2 = 0."

@@ -1,24 +1,26 @@
 """From a `Model` to the sampler's target, with starting points and a first metric."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from coarea.compilation import Rowwise
-from coarea.errors import ImproperError
+from coarea.errors import ImproperError, ModelError
 from coarea.geometry.frame import Redundancy
 from coarea.geometry.rank import Rows, row_sizes
-from coarea.model.constraint import Constraint
 from coarea.model.model import Model
 from coarea.reduction.density import Density
 from coarea.reduction.improper import Mass
-from coarea.reduction.keep import GaussianBlock
+from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.landscape import Landscape, Starts
 from coarea.reduction.probe import check_size
 from coarea.reduction.rows import Method
 from coarea.reduction.surface import Surface, coupled_parameters
 from coarea.reduction.target import ReducedTarget
+
+_MAX_NEWTON_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -56,47 +58,57 @@ class Reduction:
         surface_term = None if target.surface is None else lambda points: compiled()(points)
         return Mass(self.starts, target.rigid.rank, surface_term)
 
-    @np.errstate(all="ignore")
-    def require_proper(self) -> None:
-        if divergence := self.mass.divergence():
-            raise ImproperError(divergence.message)
-
 
 @np.errstate(all="ignore")
 def reduce(
-    model: Model,
-    method: Method,
-    rng: np.random.Generator,
-    init: np.ndarray | None = None,
-    *,
-    same_coordinates: bool = False,
+    model: Model, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
 ) -> Reduction:
-    """`init` holds coordinates to start from, with NaN for those that are left open.
+    """The target that is best to sample, once it is known to be proper.
 
-    Unless the `same_coordinates` are asked for, constraints with `keep` are solved for.
+    `init` holds coordinates to start from, with NaN for those that are left open.
     """
-    solved: tuple[Constraint, ...] = ()
-    if any(constraint.keep for constraint in model.constraints):
-        block = GaussianBlock(model, rng)
-        # Another constraint's surface measure is defined in the declared parameters.
-        if same_coordinates or any(
-            c.measure == "surface" and not c.keep for c in model.constraints
-        ):
-            model = block.tilted()
-        else:
-            model, solved = block.non_centred(), block.constraints
-            init = None if init is None else block.standardise(init)
+    keeps = any(c.keep for c in model.constraints)
+    # A surface measure is defined in the declared parameters, which solving would replace.
+    can_solve = not any(c.measure == "surface" and not c.keep for c in model.constraints)
+    if keeps and can_solve:
+        reduction = _solve(GaussianBlock(model, rng), method, rng, init)
+    else:
+        reduction = reduce_in_place(model, method, rng, init)
+    if divergence := reduction.mass.divergence():
+        raise ImproperError(divergence.message)
 
+    # With no data to hold it open, a hierarchical prior is a funnel.
+    has_data = model.has_likelihood and model.program.likelihood
+    is_bare = model.constraints and can_solve and not keeps and not has_data
+    if is_bare and (scales := reduction.mass.funnel_scales()):
+        with suppress(ModelError):  # It is not linear and Gaussian.
+            return _solve(GaussianBlock(model, rng, scales), method, rng, init)
+    return reduction
+
+
+@np.errstate(all="ignore")
+def reduce_in_place(
+    model: Model, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
+) -> Reduction:
+    """A target whose positions begin with the model's own coordinates."""
+    if any(constraint.keep for constraint in model.constraints):
+        model = GaussianBlock(model, rng).centred()
     landscape = Landscape(Density.of(model), rng, None if init is None else np.nan_to_num(init))
     starts = landscape.find_starts(init)
     if error := starts.degeneracy():
         raise error
-    return Reduction(build_target(model, starts, method, solved), starts)
+    return Reduction(build_target(model, starts, method), starts)
 
 
-def build_target(
-    model: Model, starts: Starts, method: Method, solved: tuple[Constraint, ...] = ()
-) -> ReducedTarget:
+def _solve(
+    block: GaussianBlock, method: Method, rng: np.random.Generator, init: np.ndarray | None
+) -> Reduction:
+    init = None if init is None else block.standardise(init)
+    reduction = reduce_in_place(block.non_centred(), method, rng, init)
+    return replace(reduction, target=replace(reduction.target, solved=block.constraints))
+
+
+def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     landscape = starts.landscape
     density, lifted = landscape.density, landscape.survey.choose_lifted(method)
     noisy = density.rows_where(list(lifted))
@@ -107,7 +119,12 @@ def build_target(
     )
     surface = Surface(rows, coupled_parameters(model.program)) if rows.kept else None
     sizes = row_sizes(landscape.survey.jacobians) + np.median(landscape.survey.scales, axis=0)
-    return ReducedTarget(density, rigid, surface, _with_lifted(rigid, sizes[noisy]), lifted, solved)
+    redundancy = _with_lifted(rigid, sizes[noisy])
+    # Lifted rows that depend on each other in a varying way differ only by their tiny scales.
+    tight = np.union1d(landscape.rigid, np.intersect1d(noisy, landscape.tight))
+    is_delicate = redundancy is None and len(landscape.rigid) < len(tight) <= _MAX_NEWTON_ROWS
+    is_delicate = is_delicate and starts.choose_rows(tight).redundancy is not None
+    return ReducedTarget(density, rigid, surface, redundancy, lifted, is_delicate)
 
 
 def _with_lifted(rigid: Rows, lifted_sizes: np.ndarray) -> Redundancy | None:

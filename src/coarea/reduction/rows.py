@@ -62,7 +62,7 @@ class RowSurvey:
             rows = owners == index
             stiffness = self.jacobians[:, rows] / np.abs(self.scales[:, rows, None])
             stiffness = stiffness[:, :, stiffness.any(axis=(0, 1))]
-            singular_values = np.median(np.linalg.svd(stiffness, compute_uv=False), axis=0)
+            singular_values = np.quantile(np.linalg.svd(stiffness, compute_uv=False), 0.75, axis=0)
             m, n = stiffness.shape[1:]
             if m > n:
                 is_ridge = n > 0 and singular_values[0] > 100 * max(singular_values[-1], 1.0)

@@ -30,6 +30,7 @@ class ReducedTarget:
     redundancy: Redundancy | None
     lifted: tuple[bool, ...] = field(metadata={"static": True})
     """For each constraint. A soft constraint that is not lifted is a penalty."""
+    needs_full_newton: bool = field(default=False, metadata={"static": True})
     solved: tuple[Constraint, ...] = ()
     """Constraints that the density's values meet by construction."""
 

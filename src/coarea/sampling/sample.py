@@ -106,7 +106,6 @@ def run(
         ThreadPoolExecutor(1) as pool,
     ):
         reduction = reduce(model, method, rng, given)
-        reduction.require_proper()
         target, scale = reduction.target, reduction.scale
         # The second core prepares the rest while the first compiles the sampler.
         pieces, record = pool.submit(Pieces, reduction, scout_seed), pool.submit(_recorder, target)

@@ -1,7 +1,7 @@
-"""Constraints that leave the prior of some hyperparameters as it was written.
+"""Constraints that are linear in a block of parameters which is Gaussian given the others.
 
-The target is p(kept) p(block | kept, constraint), where the block holds the parameters that the
-quantity is linear in, and is Gaussian given the kept ones.
+Conditioning multiplies the prior of the others by the evidence p(constraint | others), which is
+known in closed form here. `keep` divides it out: the target is p(kept) p(block | kept, constraint).
 """
 
 from dataclasses import replace
@@ -23,7 +23,7 @@ from coarea.reduction.cloud import fit_cloud
 from coarea.reduction.density import Density, join
 from coarea.reduction.probe import Probe
 
-_NOISE, _TERM = "noise of the constraints with `keep`", "prior given the constraints with `keep`"
+_NOISE, _TERM = "noise of the linear constraints", "prior given the linear constraints"
 _MAX_DENSE_BLOCK = 2000
 
 
@@ -51,11 +51,15 @@ class _Gaussian(NamedTuple):
 class GaussianBlock:
     """Finds the block and checks that the closed form holds, or says why it does not."""
 
-    def __init__(self, model: Model, rng: np.random.Generator) -> None:
+    def __init__(
+        self, model: Model, rng: np.random.Generator, given: set[str] | None = None
+    ) -> None:
+        """For the constraints with `keep`; or for all, with their tilt, if `given` is."""
         self._model, program = model, model.program
-        self.constraints = tuple(c for c in model.constraints if c.keep)
-        self._others = tuple(c for c in model.constraints if not c.keep)
-        self._kept = {name for constraint in self.constraints for name in constraint.keep}
+        self._is_tilted = given is not None
+        self.constraints = tuple(c for c in model.constraints if c.keep or self._is_tilted)
+        self._others = tuple(c for c in model.constraints if c not in self.constraints)
+        self._kept = given or {name for constraint in self.constraints for name in constraint.keep}
         self._density = replace(Density.of(model.prior()), constraints=self.constraints)
         probe = Probe(self._density)
         cloud = fit_cloud(probe, rng)
@@ -73,7 +77,7 @@ class GaussianBlock:
         self._n_noise = len(self._density.rows_where([c.is_soft for c in self.constraints]))
         self._rows = self._independent_rows(jacobians, scales)
 
-    def tilted(self) -> Model:
+    def centred(self) -> Model:
         """The same parameters, with the constraints' evidence given the kept ones divided out."""
         program = self._model.program
 
@@ -84,10 +88,10 @@ class GaussianBlock:
             evaluation = program.run(free)
             return evaluation._replace(terms=evaluation.terms | {_TERM: -log_evidence})
 
-        tilted = replace(program, run=trace(run, program.layout.types, "the model"))
+        divided = replace(program, run=trace(run, program.layout.types, "the model"))
         # det G depends on kept parameters alone here, so the two measures are the same.
         plain = tuple(replace(c, keep=(), measure="conditional") for c in self.constraints)
-        return replace(self._model, program=tilted, constraints=self._others + plain)
+        return replace(self._model, program=divided, constraints=self._others + plain)
 
     def non_centred(self) -> Model:
         """The block as a function of standard normals that meets the constraints by itself.
@@ -107,13 +111,15 @@ class GaussianBlock:
             coordinates = program.layout.ravel(free)
             w = join([coordinates[inside], free.get(_NOISE, jnp.zeros(0))])
             gaussian = self._gaussian(coordinates)
-            block, _ = self._condition(coordinates, gaussian, w)
+            block, log_evidence = self._condition(coordinates, gaussian, w)
             evaluation = program.run(program.layout.unravel(coordinates.at[inside].set(block)))
-            peak = self._log_block(coordinates, gaussian.mean)
+            log_prior = self._log_block(coordinates, gaussian.mean) + gaussian.log_volume
+            if self._is_tilted:
+                log_prior += log_evidence
             return evaluation._replace(
                 values=evaluation.values | {p.name: free[p.name] for p in noise},
                 terms={x: term for x, term in evaluation.terms.items() if x not in self._terms}
-                | {_TERM: peak + gaussian.log_volume - 0.5 * w @ w},
+                | {_TERM: log_prior - 0.5 * w @ w},
                 log_jacobians={
                     x: term for x, term in evaluation.log_jacobians.items() if x not in self._names
                 },
