@@ -1,6 +1,6 @@
 """Seeded random models, each judged against an estimate that shares no code with coarea.
 
-    python -m tests.random_models 0 200
+python -m tests.random_models 0 200
 """
 
 import sys
@@ -33,7 +33,9 @@ class RandomModel(NamedTuple):
     def draw(cls, rng):
         size = rng.integers(2, 7)
         rows = rng.integers(1, min(size, 3))
-        factors = np.where(rng.random((rows, 4, 3)) < 0.6, rng.integers(size, size=(rows, 4, 3)), size)
+        factors = np.where(
+            rng.random((rows, 4, 3)) < 0.6, rng.integers(size, size=(rows, 4, 3)), size
+        )
         factors[:, :, 0] = rng.integers(size, size=(rows, 4))
         return cls(
             rng.choice(["real", "real", "positive", "interval"], size),
@@ -79,7 +81,9 @@ class RandomModel(NamedTuple):
             dict.fromkeys(names, ()),
             supports={
                 name: dist.constraints.interval(0, unit) if kind == "interval" else prior.support
-                for name, kind, unit, prior in zip(names, self.kinds, self.units, priors, strict=True)
+                for name, kind, unit, prior in zip(
+                    names, self.kinds, self.units, priors, strict=True
+                )
             },
             derived={"x": standardised},
         )
@@ -96,7 +100,12 @@ def thin_shell(problem, rng):
     quantities = np.stack(problem.polynomial(x))
     values = quantities[:, 0]
     widths = np.subtract(*np.quantile(quantities[:, :10_000], [0.75, 0.25], axis=1))
-    whitening = np.linalg.inv(np.linalg.cholesky(np.cov(np.tanh(quantities.T / widths).T).reshape(len(values), -1) + 1e-9 * np.eye(len(values))))
+    whitening = np.linalg.inv(
+        np.linalg.cholesky(
+            np.cov(np.tanh(quantities.T / widths).T).reshape(len(values), -1)
+            + 1e-9 * np.eye(len(values))
+        )
+    )
     distances = np.linalg.norm(whitening @ ((quantities.T - values) / widths).T, axis=0)
     nearest = np.argpartition(distances, [1500, 6000])
     return values, x[:, nearest[:1500]], x[:, nearest[:6000]]
@@ -119,7 +128,8 @@ def judge(seed):
     for index, series in enumerate(draws):
         for feature in (np.tanh, lambda z: np.tanh(z) ** 2):
             ours, near, far = (
-                feature((x - centre[index]) / spread[index]) for x in (series, thin[index], thick[index])
+                feature((x - centre[index]) / spread[index])
+                for x in (series, thin[index], thick[index])
             )
             error = np.hypot(array_stats.mcse(ours), near.std() / np.sqrt(len(near)))
             # The change between the two shells stands for the bias of the thinner one.

@@ -8,6 +8,12 @@ import jax
 from coarea.errors import CoareaError, ImproperError, InfeasibleError, ModelError, SamplingWarning
 
 if TYPE_CHECKING:
+    from coarea import plots as plots
+    from coarea.analysis.adjustments import log_gram, log_jacobian
+    from coarea.analysis.check import check
+    from coarea.analysis.compare import compare
+    from coarea.analysis.optimize import optimize
+    from coarea.analysis.reweight import reweight
     from coarea.frontends.log_density import from_log_density
     from coarea.frontends.numpyro import from_numpyro
     from coarea.model.model import Model
@@ -23,21 +29,35 @@ __all__ = [
     "Model",
     "ModelError",
     "SamplingWarning",
+    "check",
+    "compare",
     "from_log_density",
     "from_numpyro",
+    "log_gram",
+    "log_jacobian",
+    "optimize",
+    "reweight",
     "sample",
 ]
 
 # Each name loads its module, and the libraries behind it, on first use.
 _HOMES = {
     "Model": "model.model",
+    "check": "analysis.check",
+    "compare": "analysis.compare",
     "from_log_density": "frontends.log_density",
     "from_numpyro": "frontends.numpyro",
+    "log_gram": "analysis.adjustments",
+    "log_jacobian": "analysis.adjustments",
+    "optimize": "analysis.optimize",
+    "reweight": "analysis.reweight",
     "sample": "sampling.sample",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("coarea.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'coarea' has no attribute {name!r}")
     return getattr(import_module(f"coarea.{_HOMES[name]}"), name)

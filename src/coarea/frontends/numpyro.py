@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import Unit, constraints
+from numpyro.distributions import ImproperUniform, Unit, constraints
 from numpyro.distributions.transforms import Transform
 from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
@@ -35,6 +35,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
 
     parameters: list[Parameter] = []
     derived: list[str] = []
+    proper: list[str] = []
     dims: dict[str, tuple[str, ...]] = {}
 
     def discover(_: None) -> None:
@@ -42,6 +43,8 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
         for name, site in sites.items():
             if _is_latent(site):
                 parameters.append(_declare(site))
+                if not _wraps(site, ImproperUniform):
+                    proper.append(name)
             elif site["type"] == "deterministic":
                 derived.append(name)
             if site["type"] in ("sample", "deterministic"):
@@ -60,7 +63,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
             subjects={
                 name: sites[name]["value"]
                 for name in terms
-                if name not in free and not _is_factor(sites[name])
+                if name not in free and not _wraps(sites[name], Unit)
             },
         )
 
@@ -78,7 +81,9 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
         for name in traced.types.subjects
         if not traced.select(lambda run, name=name: run.subjects[name]).reads()  # type: ignore[misc]
     )
-    return Model(Program(layout, tuple(derived), traced, unconstrain, likelihood, dims))
+    return Model(
+        Program(layout, tuple(derived), traced, unconstrain, likelihood, dims, frozenset(proper))
+    )
 
 
 class _CheckSites(Messenger):
@@ -116,11 +121,11 @@ def _is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def _is_factor(site: Site) -> bool:
+def _wraps(site: Site, kind: type) -> bool:
     distribution = site["fn"]
     while hasattr(distribution, "base_dist"):
         distribution = distribution.base_dist
-    return isinstance(distribution, Unit)
+    return isinstance(distribution, kind)
 
 
 def _shape(site: Site) -> tuple[int, ...]:

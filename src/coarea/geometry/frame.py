@@ -85,7 +85,7 @@ def _gram_schmidt(jacobian: Array, weights: Array) -> Frame:
         row = lax.dynamic_index_in_dim(rows, k, keepdims=False, allow_negative_indices=False)
         overlaps = rows @ jnp.where(in_jacobian, row, 0.0)
         square = lax.dynamic_index_in_dim(overlaps, k, keepdims=False, allow_negative_indices=False)
-        return rows - jnp.where(index > k, overlaps / square, 0.0)[:, None] * row
+        return rows - jnp.where((index > k) & (square != 0), overlaps / square, 0.0)[:, None] * row
 
     rows = lax.fori_loop(0, m - 1, eliminate, jnp.hstack([jacobian, jnp.eye(m)]))
     norms = jnp.sqrt(jnp.sum(rows[:, :n] ** 2, axis=1))

@@ -80,7 +80,11 @@ def project(
         )
         change = misfit - best.misfit
         corrected = jnp.where(improved, best.multipliers + error, best.corrected)
-        mix = jnp.where(improved & (best.count > 0) & (solve is not None), change @ misfit / (change @ change), 0.0)
+        mix = jnp.where(
+            improved & (best.count > 0) & (solve is not None),
+            change @ misfit / (change @ change),
+            0.0,
+        )
         return _Iterate(
             corrected - mix * (corrected - best.corrected),
             corrected,

@@ -33,9 +33,7 @@ def rattle(target: Target, metric: Metric, step_size: Array, start: Point) -> tu
         # However short a step is, rounding must not be able to pass for it.
         slack = jnp.clip(1e-3 * length, 10 * TOLERANCE, ROUNDING_LIMIT)
         solve = None if target.needs_full_newton else frame.solve
-        landing = project(
-            target.residual, free, point.normal_moves, solve, frame.weights, slack
-        )
+        landing = project(target.residual, free, point.normal_moves, solve, frame.weights, slack)
         # A landing far to the side has left the stretch of the set that the step was on.
         is_near = jnp.sum(landing.multipliers**2) <= (_STEEPEST * length + slack) ** 2
         arriving = velocity - rate * (landing.multipliers @ frame.normals)

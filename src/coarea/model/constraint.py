@@ -98,10 +98,7 @@ def state_constraint(
     name: str,
 ) -> tuple[Constraint, ...]:
     """Check a user's constraint. A scale with some zeros gives a rigid part and a soft part."""
-    if measure not in ("conditional", "surface"):
-        raise ModelError(
-            f"The measure of {name!r} must be 'conditional' or 'surface', not {measure!r}."
-        )
+    check_measure(measure, repr(name))
     for kept in keep:
         if kept not in program.parameters:
             raise unknown_name(kept, program.parameters)
@@ -141,6 +138,13 @@ def state_constraint(
         whole, value=value[soft], elements=whole.elements[soft], scale=scale[soft], noise=log_noise
     )
     return tuple(part for part in (rigid_part, soft_part) if part.size)
+
+
+def check_measure(measure: object, of: str) -> None:
+    if measure not in ("conditional", "surface"):
+        raise ModelError(
+            f"The measure of {of} must be 'conditional' or 'surface', not {measure!r}."
+        )
 
 
 def _rows(numbers: Any, shape: tuple[int, ...], what: str) -> np.ndarray:

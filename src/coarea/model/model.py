@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from coarea.errors import ModelError
-from coarea.model.constraint import Constraint, Measure, state_constraint
+from coarea.model.constraint import Constraint, Measure, check_measure, state_constraint
 from coarea.model.program import Program
 from coarea.model.quantity import Quantity
 from coarea.model.traced import Traced
@@ -63,19 +63,16 @@ class Model:
         name = name or self._default_name(quantity)
         kept = (keep,) if isinstance(keep, str) else tuple(keep or ())
         added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
-        constraints = self.constraints + added
-        rows = sum(c.size for c in constraints if c.measure == "surface")
-        if rows > self.program.layout.size:
-            raise ModelError(
-                f"With {name!r}, the surface measure has more equations ({rows}) than parameters "
-                f"({self.program.layout.size}), so det G is zero everywhere. "
-                "Use measure='conditional', or leave out the redundant equations."
-            )
-        return replace(self, constraints=constraints)
+        return self._with(self.constraints + added)
 
     def prior(self) -> "Model":
         """The model without its likelihood. Constraints and factors stay."""
         return replace(self, has_likelihood=False)
+
+    def with_measure(self, measure: Measure) -> "Model":
+        """The model with every constraint under this measure."""
+        check_measure(measure, "every constraint")
+        return self._with(tuple(replace(c, measure=measure) for c in self.constraints))
 
     @cached_property
     def log_terms(self) -> Traced:
@@ -93,6 +90,11 @@ class Model:
         """The constraints in words, as a trace records them."""
         return "; ".join(f"{c.name} ({c.kind})" for c in self.constraints)
 
+    @property
+    def kinds(self) -> str:
+        """The summary without the names."""
+        return "; ".join(c.kind for c in self.constraints)
+
     def __repr__(self) -> str:
         types = self.program.values.types
 
@@ -103,6 +105,17 @@ class Model:
             f"coarea.Model\n  parameters: {listed(self.program.parameters)}\n"
             f"  derived: {listed(self.program.derived)}\n  constraints: {self.summary or 'none'}"
         )
+
+    def _with(self, constraints: tuple[Constraint, ...]) -> "Model":
+        surface = [c for c in constraints if c.measure == "surface"]
+        rows, size = sum(c.size for c in surface), self.program.layout.size
+        if rows > size:
+            raise ModelError(
+                f"With {surface[-1].name!r}, the surface measure has more equations ({rows}) than "
+                f"parameters ({size}), so det G is zero everywhere. "
+                "Use measure='conditional', or leave out the redundant equations."
+            )
+        return replace(self, constraints=constraints)
 
     def _default_name(self, quantity: Quantity) -> str:
         name = quantity if isinstance(quantity, str) else getattr(quantity, "__name__", "<lambda>")

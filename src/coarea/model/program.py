@@ -89,6 +89,8 @@ class Program:
     likelihood: frozenset[str]
     """The terms that are statements on data; all others are prior."""
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    proper: frozenset[str] = frozenset()
+    """The parameters that are declared with a distribution, even if a uniform one."""
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from coarea.errors import CoareaError, ModelError
 
@@ -56,6 +56,11 @@ class Traced:
         avals: list[Any] = [variable.aval for variable in self.code.jaxpr.outvars]
         types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         return jax.tree.unflatten(self.code.outputs, types)
+
+    @property
+    def work(self) -> float:
+        """About how many numbers one call computes."""
+        return _work(self.code.jaxpr)
 
     def select(self, part: Callable[[Any], Any]) -> "Traced":
         """Only `part` of the result, and only the operations that it needs."""
@@ -110,6 +115,17 @@ def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
             equations.append(equation)
             live.update(x for x in equation.invars if not isinstance(x, Literal))
     return equations[::-1], live
+
+
+def _work(jaxpr: Jaxpr) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        inner = sum(map(_work, jaxprs_in_params(equation.params)))
+        # The length of a `while` is unknown; the adaptive solvers that use one are dear.
+        repeats = 1000 if equation.primitive.name == "while" else equation.params.get("length", 1)
+        sizes = [getattr(x.aval, "size", 1) for x in (*equation.invars, *equation.outvars)]
+        total += inner * repeats if inner else max(sizes, default=0)
+    return total
 
 
 def _hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:

@@ -46,12 +46,11 @@ class Density:
         values = self.values(coordinates)
         return join([constraint.scale_at(values) for constraint in self.constraints])
 
-    def per_row(self, by_constraint: list) -> np.ndarray:
-        """Repeat one entry per constraint for each of its rows."""
-        return np.repeat(by_constraint, [c.size for c in self.constraints]).astype(int)
-
     def rows_where(self, by_constraint: list[bool]) -> np.ndarray:
-        return np.flatnonzero(self.per_row(by_constraint))
+        return np.flatnonzero(np.repeat(by_constraint, [c.size for c in self.constraints] or 0))
+
+    def rows_of(self, constraint: Constraint) -> np.ndarray:
+        return self.rows_where([c is constraint for c in self.constraints])
 
     def row_label(self, row: int) -> str:
         for constraint in self.constraints:

@@ -5,10 +5,11 @@ finds a fault only if that mass does not fall, at a rate that holds for all of t
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from coarea.errors import ImproperError
 from coarea.geometry.feasible import descend, equilibrate
 from coarea.geometry.singular import Singularity, find_singularity
 from coarea.reduction.landscape import Starts
@@ -24,9 +25,12 @@ ExtraTerm = Callable[[np.ndarray], np.ndarray]
 
 class Divergence(NamedTuple):
     quantity: str
-    is_tilt: bool
-    """Whether a constraint causes it by tilting a hyperparameter's prior."""
+    cause: Literal["tilt", "runaway", "node"]
     message: str
+
+    @property
+    def error(self) -> ImproperError:
+        return ImproperError(self.message)
 
 
 class Mass:
@@ -170,7 +174,7 @@ class Mass:
         name = self._landscape.density.row_label(self._rigid[singularity.row])
         return Divergence(
             name,
-            False,
+            "node",
             f"The level set of {name!r} has a singular point, where it crosses itself or forms a "
             "cusp. The conditional density grows there like 1 / distance or faster, so it is "
             "improper. Use measure='surface', give the constraint a `scale`, or change its value.",
@@ -190,7 +194,7 @@ class Mass:
                 f"Nothing confines {label!r}: the density does not fall as it runs away, so the "
                 "posterior is improper. Give it a proper prior, or bounds."
             )
-        return Divergence(label, is_tilt, message)
+        return Divergence(label, "tilt" if is_tilt else "runaway", message)
 
 
 def _is_level_or_rising(log_mass: np.ndarray, depths: np.ndarray) -> bool:

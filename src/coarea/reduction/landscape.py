@@ -65,6 +65,7 @@ class Landscape:
 
     def find_starts(self, init: np.ndarray | None = None) -> "Starts":
         """`init` holds coordinates to start from, with NaN for those that are left open."""
+        self.survey.require_constants_met()
         scale, given = self.cloud.scale, np.zeros((0, self.probe.size))
         if init is not None:
             is_open = np.isnan(init)

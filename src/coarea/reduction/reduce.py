@@ -2,18 +2,21 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
+from jax import Array
 
 from coarea.compilation import Rowwise
-from coarea.errors import ImproperError, ModelError
+from coarea.errors import ModelError
+from coarea.geometry.feasible import Linearise
 from coarea.geometry.frame import Redundancy
+from coarea.geometry.jacobian import linearise
 from coarea.geometry.rank import Rows, row_sizes
 from coarea.model.model import Model
 from coarea.reduction.density import Density
-from coarea.reduction.improper import Mass
 from coarea.reduction.gaussian import GaussianBlock
+from coarea.reduction.improper import Mass
 from coarea.reduction.landscape import Landscape, Starts
 from coarea.reduction.probe import check_size
 from coarea.reduction.rows import Method
@@ -46,6 +49,12 @@ class Reduction:
         scale = (self.starts.scale**-2 + np.median(precision, axis=0)) ** -0.5
         return np.append(scale, np.ones(len(lifted)))
 
+    @cached_property
+    def linearise(self) -> Linearise:
+        """The target's residual and its Jacobian."""
+        size = self.target.size
+        return Rowwise(_linearise, self.target, size, size * self.target.n_rows)
+
     @property
     def mass(self) -> Mass:
         target = self.target
@@ -75,7 +84,7 @@ def reduce(
     else:
         reduction = reduce_in_place(model, method, rng, init)
     if divergence := reduction.mass.divergence():
-        raise ImproperError(divergence.message)
+        raise divergence.error
 
     # With no data to hold it open, a hierarchical prior is a funnel.
     has_data = model.has_likelihood and model.program.likelihood
@@ -125,6 +134,10 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     is_delicate = redundancy is None and len(landscape.rigid) < len(tight) <= _MAX_NEWTON_ROWS
     is_delicate = is_delicate and starts.choose_rows(tight).redundancy is not None
     return ReducedTarget(density, rigid, surface, redundancy, lifted, is_delicate)
+
+
+def _linearise(target: ReducedTarget, position: Array) -> tuple[Array, Array]:
+    return linearise(target.residual, position)
 
 
 def _with_lifted(rigid: Rows, lifted_sizes: np.ndarray) -> Redundancy | None:

@@ -49,17 +49,16 @@ class RowSurvey:
             | (below_rounding & (predicted != 0))
         ).any(axis=0)
         self._check_scales()
-        self._check_constant_rows()
+        self._check_gradients()
 
     def choose_lifted(self, method: Method) -> tuple[bool, ...]:
         """Lift a tight constraint, unless it leaves no direction free to move along."""
         lifted = []
-        owners = self._density.per_row(list(range(len(self._density.constraints))))
-        for index, constraint in enumerate(self._density.constraints):
+        for constraint in self._density.constraints:
             if not constraint.is_soft or method != "auto":
                 lifted.append(constraint.is_soft and method == "manifold")
                 continue
-            rows = owners == index
+            rows = self._density.rows_of(constraint)
             stiffness = self.jacobians[:, rows] / np.abs(self.scales[:, rows, None])
             stiffness = stiffness[:, :, stiffness.any(axis=(0, 1))]
             singular_values = np.quantile(np.linalg.svd(stiffness, compute_uv=False), 0.75, axis=0)
@@ -83,18 +82,19 @@ class RowSurvey:
                 f"parameters ({self.scales[:, row].min():g}). Declare it positive."
             )
 
-    def _check_constant_rows(self) -> None:
-        density, start = self._density, 0
-        for constraint in density.constraints:
-            rows = np.arange(start, start := start + constraint.size)
-            if constraint.has_free_scale:
-                continue
-            if not self.jacobians[:, rows].any():
+    def _check_gradients(self) -> None:
+        for constraint in self._density.constraints:
+            rows = self._density.rows_of(constraint)
+            if not constraint.has_free_scale and not self.jacobians[:, rows].any():
                 raise ModelError(
                     f"The quantity {constraint.name!r} depends on no parameter smoothly: its "
                     "gradient is zero at every point tried. Look for rounding, a comparison or "
                     "a factor of zero in it."
                 )
+
+    def require_constants_met(self) -> None:
+        for constraint in self._density.constraints:
+            rows = self._density.rows_of(constraint)
             misses = np.abs(self.gaps[:, rows]).min(axis=0)
             unmet = ~self.varies[rows] & (misses > 1e-12 * np.maximum(np.abs(constraint.value), 1))
             for row in np.flatnonzero(unmet & (not constraint.is_soft)):

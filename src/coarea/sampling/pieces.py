@@ -6,13 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-from jax import Array
 
-from coarea.compilation import Rowwise
 from coarea.errors import ModelError
 from coarea.geometry.connectivity import connect
-from coarea.geometry.feasible import descend
-from coarea.geometry.jacobian import linearise
+from coarea.geometry.feasible import Linearise, descend
 from coarea.mcmc.atlas import MAX_ENTRIES, Piece, fit_atlas
 from coarea.mcmc.chain import STATS, Chain, Kernel
 from coarea.reduction.reduce import Reduction
@@ -127,7 +124,7 @@ class Pieces:
 
         pieces = explore(kernel, scouted, 150, 1500 if len(scouted) < 8 else 500)
         pieces.sort(key=lambda piece: -piece.log_mass)
-        rows = Rowwise(_linearise, target, target.size, target.size * max(target.n_rows, 1))
+        rows = self._reduction.linearise
         reflections = np.array(list(_reflections(target, rows, pieces[0])))
         atlas = fit_atlas(rows, target.rank, pieces, reflections, self._landscape.rng)
         kernel = kernel.with_atlas(atlas)
@@ -157,11 +154,7 @@ def _explore(chain: Chain, warmup: int, draws: int) -> Piece:
     return Piece(positions, chain.metric.scale, chain.metric.log_volume - energy)
 
 
-def _linearise(target: ReducedTarget, position: Array) -> tuple[Array, Array]:
-    return linearise(target.residual, position)
-
-
-def _reflections(target: ReducedTarget, rows: Rowwise, piece: Piece) -> Iterator[np.ndarray]:
+def _reflections(target: ReducedTarget, rows: Linearise, piece: Piece) -> Iterator[np.ndarray]:
     """Changes of sign of all parameters, of one, or of the first slice along one of its axes."""
     layout = target.density.layout
     index = layout.unravel(np.arange(layout.size))

@@ -118,7 +118,7 @@ def run(
     problems = list(diagnose(program, result, scatter, isolated=target.rank == target.size))
     constraints = zip(target.density.constraints, target.lifted, strict=True)
     lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-    return build_trace(model, result, {"constraints": model.summary, "lifted": lifted}), problems
+    return build_trace(model, result, {"lifted": lifted}), problems
 
 
 def check_integer(name: str, value: Any, least: int) -> None:

@@ -16,10 +16,6 @@ _INTEGER_STATS = ("n_steps", "tree_depth", "step_halvings")
 
 
 def build_trace(model: Model, draws: Draws, attrs: dict[str, Any]) -> "DataTree":
-    import arviz_base
-    import xarray
-
-    program = model.program
     stats = dict(zip(STATS, np.moveaxis(draws.stats, -1, 0), strict=True))
     outcome = stats.pop("outcome")
     stats |= {name: stats[name].astype(int) for name in _INTEGER_STATS}
@@ -30,20 +26,35 @@ def build_trace(model: Model, draws: Draws, attrs: dict[str, Any]) -> "DataTree"
         "reverse_check_failed": outcome == Outcome.IRREVERSIBLE,
         "constraint_residual": draws.residuals,
     }
+    return assemble(model, draws.values, stats, attrs)
+
+
+def assemble(
+    model: Model, values: dict[str, np.ndarray], stats: dict[str, np.ndarray], attrs: dict[str, Any]
+) -> "DataTree":
+    import arviz_base
+    import xarray
+
+    program = model.program
+    attrs = {
+        "inference_library": "coarea",
+        "constraints": model.summary,
+        "kinds": model.kinds,
+        **attrs,
+    }
 
     def dataset(arrays: dict[str, np.ndarray], dims: Any, leading: list[str]) -> xarray.Dataset:
         return arviz_base.dict_to_dataset(
             arrays,
             dims={name: list(dims[name]) for name in arrays if name in dims},
             sample_dims=leading,
-            attrs={"inference_library": "coarea", **attrs},
+            attrs=attrs,
             check_conventions=False,
         )
 
-    groups = {
-        "posterior": dataset(draws.values, program.dims, ["chain", "draw"]),
-        "sample_stats": dataset(stats, {}, ["chain", "draw"]),
-    }
+    groups = {"posterior": dataset(values, program.dims, ["chain", "draw"])}
+    if stats:
+        groups["sample_stats"] = dataset(stats, {}, ["chain", "draw"])
     if model.has_likelihood and program.observed:
         groups["observed_data"] = dataset(program.observed, program.dims, [])
     return xarray.DataTree.from_dict(groups)

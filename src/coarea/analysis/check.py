@@ -1,0 +1,228 @@
+"""Audit a model's constraints and density statements, without sampling it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from coarea.analysis.maps import Map, Maps
+from coarea.analysis.report import Report
+from coarea.compilation import one_blas_thread
+from coarea.errors import InfeasibleError, ModelError
+from coarea.geometry.feasible import descend
+from coarea.model.model import Model, require_model
+from coarea.reduction.density import Density
+from coarea.reduction.gaussian import GaussianBlock
+from coarea.reduction.landscape import Landscape, Starts
+from coarea.reduction.reduce import Reduction, build_target
+from coarea.sampling.sample import seed_sequence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Kind = Literal[
+    "linear",
+    "bijection",
+    "many_to_one",
+    "over_identified",
+    "redundant",
+    "singular",
+    "infeasible",
+    "missing_jacobian",
+    "tilted_prior",
+    "improper",
+]
+_FAULTS = ("singular", "infeasible", "missing_jacobian", "tilted_prior", "improper")
+# A soft constraint whose nearest point is this many scales away is not met in any sense.
+_OUT_OF_REACH = 5.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    quantity: str
+    message: str
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind in _FAULTS
+
+
+@dataclass(frozen=True, repr=False)
+class Audit(Report):
+    findings: tuple[Finding, ...]
+    """Faults first."""
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.is_fault)
+
+    def to_dataframe(self) -> "DataFrame":
+        from pandas import DataFrame
+
+        rows = [(x.quantity, x.kind, x.is_fault, x.message) for x in self.findings]
+        return DataFrame(rows, columns=["quantity", "kind", "fault", "message"])
+
+    def _table(self) -> "DataFrame":
+        return self.to_dataframe().drop(columns="message").set_index("quantity")
+
+    def _paragraphs(self) -> list[str]:
+        return [f"{x.kind}: {x.message}" for x in self.findings] or [
+            "No findings: the model has no constraint, and no density statement on a derived "
+            "quantity that coarea can see."
+        ]
+
+
+@np.errstate(all="ignore")
+def check(model: Model, *, seed: int | None = None) -> Audit:
+    """Say what distribution a model's constraints and statements give, and what is wrong.
+
+    A statement is a density whose left side depends on parameters, such as NumPyro's
+    `sample("z", dist, obs=f(x))`. Each finding has a `kind`, a `quantity` and a `message`.
+    """
+    require_model(model, "check")
+    rng = np.random.default_rng(seed_sequence(seed))
+    with one_blas_thread():
+        if any(constraint.keep for constraint in model.constraints):
+            solved = GaussianBlock(model, rng).centred()
+        else:
+            solved = model
+        landscape = Landscape(Density.of(solved), rng)
+        starts, findings = _level_set(solved, landscape)
+        maps = Maps(model, landscape, starts)
+        faulty = {x.quantity for x in findings if x.kind == "infeasible"}
+        for one in maps:
+            findings += _describe(one, one.name in faulty)
+        findings += _shared_redundancy(maps, starts, findings)
+    return Audit(tuple(sorted(findings, key=lambda finding: not finding.is_fault)))
+
+
+def _level_set(model: Model, landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
+    """The faults of all the constraints together, and points that meet them."""
+
+    def blamed(message: str) -> list[str]:
+        names = list(dict.fromkeys(c.name for c in model.constraints))
+        named = [x for x in names if f"'{x}'" in message or f"'{x}[" in message]
+        return named or [c.name for c in model.constraints if not c.is_soft][:1]
+
+    try:
+        starts = landscape.find_starts()
+        if error := starts.degeneracy():
+            raise error
+    except InfeasibleError as error:
+        message = f"{error} As written, there is no distribution."
+        return None, [Finding("infeasible", name, message) for name in blamed(message)]
+    except ModelError as error:
+        return None, [Finding("singular", name, str(error)) for name in blamed(str(error))]
+
+    findings = list(_unmet_soft_constraints(starts))
+    mass = Reduction(build_target(model, starts, "penalty"), starts).mass
+    divergence = mass.divergence()
+    if divergence and divergence.cause == "node":
+        findings += [Finding("singular", x, divergence.message) for x in blamed(divergence.message)]
+    elif divergence:
+        kind: Kind = "tilted_prior" if divergence.cause == "tilt" else "improper"
+        findings.append(Finding(kind, divergence.quantity, divergence.message))
+    elif singularity := mass.singularity():
+        label = landscape.density.row_label(landscape.rigid[singularity.row])
+        message = (
+            f"The level set of {label!r} has a singular point, where its Jacobian loses rank. As "
+            "written the distribution exists, but it is sensitive there: soft versions converge "
+            "to it slowly, and weights between the measures are heavy-tailed."
+        )
+        findings += [Finding("singular", name, message) for name in blamed(message)]
+    return starts, findings
+
+
+def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:
+    landscape = starts.landscape
+    density, probe = landscape.density, landscape.probe
+    for constraint in density.constraints:
+        rows = landscape.varying_rows([c is constraint for c in density.constraints])
+        inputs = landscape.survey.jacobians[:, rows].any(axis=(0, 1)).sum()
+        if not constraint.is_soft or constraint.has_free_scale or not 0 < len(rows) <= inputs:
+            continue
+        nearest = descend(probe.linearise(rows), starts.points, starts.scale)
+        misses = np.nanmin(np.abs(nearest.residuals / landscape.survey.scales[0, rows]).max(axis=1))
+        if misses > _OUT_OF_REACH:
+            yield Finding(
+                "infeasible",
+                constraint.name,
+                f"No parameters bring {constraint.name!r} within {misses:.3g} scales of its value. "
+                "As written, the distribution collapses on the points that miss it least, and "
+                "there is no rigid limit. Correct the value, or widen the scale.",
+            )
+
+
+def _describe(one: Map, is_infeasible: bool) -> Iterator[Finding]:
+    name, m, n = one.name, one.n_outputs, one.n_inputs
+    shape = f"{name!r} maps {n} number{'s' * (n != 1)} ({', '.join(one.inputs)}) to {m}"
+
+    def finding(kind: Kind, fact: str, *meanings: tuple[str, str]) -> Finding:
+        lines = [f"  {meaning}: {code}" for meaning, code in [*meanings, *one.readings]]
+        return Finding(
+            kind, name, "\n".join([f"{fact} {one.as_written} You may have meant:", *lines])
+        )
+
+    if one.is_linear:
+        yield finding(
+            "linear",
+            f"{name!r} is linear in the parameters, so ½ log det G is constant, both measures agree, and no adjustment changes anything.",
+        )
+    if one.rank < m and not one.is_soft and not is_infeasible:
+        yield finding(
+            "redundant",
+            f"{name!r} has {m} equations, of which {one.rank} are independent. coarea finds the "
+            "rank by itself, so they can stay.",
+        )
+    elif m > n:
+        yield finding(
+            "over_identified",
+            f"{shape}: more equations than parameters. That is a valid likelihood at any positive "
+            "scale, but there is in general no rigid limit, and no Jacobian or Gram term.",
+        )
+    elif one.rank < m and not is_infeasible:
+        yield finding(
+            "redundant",
+            f"{name!r} has {m} equations, of which {one.rank} are independent. Each still counts as evidence.",
+        )
+
+    if m == n == one.rank and one.is_injective:
+        prior = {
+            "none": "",
+            "jacobian": " Its Jacobian is in the density already.",
+            "other": " Its inputs have a prior of their own, so no Jacobian is due.",
+        }[one.other_prior]
+        yield finding("bijection", f"{shape}, one to one.{prior} {one.variation}")
+        if one.is_soft and one.other_prior == "none" and not one.is_linear and not one.is_surface:
+            yield finding(
+                "missing_jacobian",
+                f"{shape}, one to one, and nothing else gives those a prior. Without log abs det J, "
+                f"{name!r} does not have the distribution that is stated for it. {one.variation}",
+                (f"{name!r} has that distribution", one.jacobian_line),
+            )
+    elif one.rank < n or m == n:
+        reason = (
+            "with several inverse branches"
+            if one.rank == n
+            else "so it has no Jacobian determinant"
+        )
+        yield finding("many_to_one", f"{shape}, many to one, {reason}. {one.variation}")
+
+
+def _shared_redundancy(maps: Maps, starts: Starts | None, findings: list[Finding]) -> list[Finding]:
+    """Equations that repeat those of another constraint, as the two margins of a table do."""
+    rigid = [one for one in maps if not one.is_soft]
+    if starts is None or len(rigid) < 2 or any(x.kind == "singular" for x in findings):
+        return []
+    rank = starts.choose_rows(starts.landscape.rigid).rank
+    if rank >= sum(one.rank for one in rigid):
+        return []
+    names, last = ", ".join(repr(one.name) for one in rigid), rigid[-1]
+    count = sum(one.n_outputs for one in rigid)
+    message = (
+        f"Together, {names} have {count} equations, of which {rank} are independent. "
+        f"coarea finds the rank by itself, so they can stay. {last.as_written}"
+    )
+    return [Finding("redundant", last.name, message)]

@@ -1,0 +1,166 @@
+"""Soft against rigid, and conditional against surface, for one model."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from coarea.analysis.comparison import Comparison, Run
+from coarea.compilation import one_blas_thread
+from coarea.errors import ImproperError, InfeasibleError, ModelError, SamplingWarning
+from coarea.geometry.rank import row_sizes
+from coarea.model.constraint import Measure
+from coarea.model.model import Model, require_model
+from coarea.model.quantity import finite_array
+from coarea.reduction.density import Density
+from coarea.reduction.landscape import Landscape
+from coarea.reduction.rows import Method
+from coarea.sampling.chains import cores
+from coarea.sampling.progress import progress_bar
+from coarea.sampling.sample import check_integer, run, seed_sequence
+
+# In units of each quantity's spread. The ladder stops early once the bias is small.
+_LADDER = (0.6, 0.3, 0.15, 0.05, 0.015, 0.004)
+_LEAST_RUNGS = 3
+_CHAINS, _WARMUP = 4, 300
+# Draws per chain times the arithmetic of one step: a run takes a fraction of its compile time.
+_WORK_PER_RUN = 2e6
+
+
+def compare(
+    model: Model,
+    *,
+    scales: Any = None,
+    seed: int | None = None,
+    draws: int | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Sample a model rigid and soft, under both measures, and say what the choices change.
+
+    Every constraint is varied together, apart from those whose scale is a parameter.
+
+    Parameters
+    ----------
+    scales
+        The soft scales to try. By default they start near the spread of the quantity and shrink
+        until the bias is small; a soft model's own scale is among them.
+    seed
+        The same seed gives the same report.
+    draws
+        For each of the four chains of each run. By default, cheaper models get more.
+    progress
+        Whether to show a progress bar. By default, terminals and notebooks get one.
+    """
+    require_model(model, "compare")
+    if all(constraint.has_free_scale for constraint in model.constraints):
+        cause = (
+            "only constraints whose scale is a parameter" if model.constraints else "no constraint"
+        )
+        raise ModelError(
+            f"There is nothing to compare: the model has {cause}. Add one with `constrain`."
+        )
+    if scales is not None:
+        scales = np.unique(finite_array(scales, "`scales`"))[::-1]
+        if not len(scales) or scales.min() <= 0:
+            raise ModelError(
+                "`scales` must be positive numbers; the rigid limit is always included."
+            )
+    if draws is not None:
+        check_integer("draws", draws, 100)
+    search_seed, run_seed = seed_sequence(seed).spawn(2)
+
+    most = 2 * (2 + len(_LADDER if scales is None else scales))
+    with (
+        one_blas_thread(),
+        progress_bar(progress, most) as report,
+        ThreadPoolExecutor(cores()) as pool,
+    ):
+        ladder = _Ladder(model, np.random.default_rng(search_seed), scales is not None)
+        draws = draws or ladder.affordable_draws
+        measures: tuple[Measure, ...] = ("conditional", "surface")[: 2 if ladder.has_surface else 1]  # type: ignore[assignment]
+
+        def sample_one(scale: float, measure: Measure, seed: np.random.SeedSequence) -> Run:
+            variant = ladder.at(scale).with_measure(measure)
+            try:
+                trace, problems = run(variant, draws, _WARMUP, _CHAINS, seed, method=ladder.method)
+                result = Run.of(model.program, scale, measure, trace, problems)
+            except (ImproperError, InfeasibleError) as error:
+                if scale:
+                    raise
+                result = Run(scale, measure, None, None, (str(error),))
+            report("Comparing", 1)
+            return result
+
+        def sample_all(scales: Any) -> list[Run]:
+            jobs = [(float(scale), measure) for scale in scales for measure in measures]
+            return list(pool.map(sample_one, *zip(*jobs, strict=True), run_seed.spawn(len(jobs))))
+
+        rungs = list(ladder.scales if scales is None else scales)
+        first = len(rungs) if scales is not None else _LEAST_RUNGS
+        own = [ladder.own_scale] if scales is None and ladder.own_scale else []
+        runs = sample_all([0.0, *dict.fromkeys(rungs[:first] + own)])
+        result = Comparison(model, tuple(runs), ladder.scale_note, ladder.own_scale)
+        for scale in rungs[first:]:
+            if not result.has_rigid_limit or result.is_small_at(rungs[rungs.index(scale) - 1]):
+                break
+            result = replace(result, runs=(*result.runs, *sample_all([scale])))
+        report("Comparing", most - len(result.runs))
+
+    with suppress(StopIteration):
+        poor = next(x for x in result.runs if x.problems and x.trace is not None)
+        warnings.warn(f"In the {poor.label} run: {poor.problems[0]}", SamplingWarning, stacklevel=2)
+    return result
+
+
+class _Ladder:
+    """Soft versions of a model, indexed by the scale of its first constraint."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, model: Model, rng: np.random.Generator, is_absolute: bool) -> None:
+        self._model = model
+        density = Density.of(model)
+        landscape = Landscape(density, rng)
+        sizes = row_sizes(landscape.survey.jacobians)
+        varied = [c for c in model.constraints if not c.has_free_scale]
+        spreads = [sizes[density.rows_of(x)] for x in varied]
+        # The model's own scales keep their ratios, which can change the limit.
+        is_soft = all(c.is_soft for c in varied)
+        self._bases = {
+            c: np.asarray(c.scale) if is_soft else np.full(c.size, np.median(spread))
+            for c, spread in zip(varied, spreads, strict=True)
+        }
+        unit = float(np.median(self._bases[varied[0]]))
+        self._bases = {c: x / x if is_absolute else x / unit for c, x in self._bases.items()}
+        top = np.median(np.concatenate(spreads) / np.concatenate(list(self._bases.values())))
+        self.scales = [float(f"{top * rung:.2g}") for rung in _LADDER]
+        self.own_scale = unit if is_soft and not is_absolute else None
+        ratios = [
+            f"{np.median(x):.3g} times that for {c.name!r}"
+            for c, x in list(self._bases.items())[1:]
+        ]
+        self.scale_note = (
+            f"Scales are those of {varied[0].name!r}, with {' and '.join(ratios)}."
+            if ratios and not is_absolute
+            else ""
+        )
+
+        m, n = landscape.probe.n_rows, landscape.probe.size
+        self.has_surface = m <= n
+        # One method serves the whole ladder, so it is compiled once.
+        self.method: Method = "manifold" if m <= max(n, 50) else "auto"
+        step = 100 + model.log_terms.work + n * (m + 1) * (2 + m / 8)
+        self.affordable_draws = int(np.clip(_WORK_PER_RUN / step, 500, 20_000))
+
+    def at(self, scale: float) -> Model:
+        constraints = tuple(
+            c
+            if c not in self._bases
+            else replace(c, scale=scale * self._bases[c])
+            if scale
+            else replace(c, scale=None, noise=None)
+            for c in self._model.constraints
+        )
+        return replace(self._model, constraints=constraints)

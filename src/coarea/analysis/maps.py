@@ -1,0 +1,254 @@
+"""Measure each constraint or statement as a map from the declared parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from coarea.compilation import Rowwise
+from coarea.geometry.feasible import descend
+from coarea.geometry.rank import Rows, choose_rows
+from coarea.model.constraint import Constraint
+from coarea.model.model import Model
+from coarea.model.program import Values
+from coarea.model.traced import Traced, trace
+from coarea.reduction.density import Density
+from coarea.reduction.landscape import Landscape, Starts
+from coarea.reduction.probe import Probe
+from coarea.reduction.surface import Surface, coupled_parameters
+
+
+@dataclass(frozen=True)
+class Map:
+    constraint: Constraint
+    is_statement: bool
+    is_named: bool
+    inputs: tuple[str, ...]
+    n_inputs: int
+    n_outputs: int
+    rank: int
+    is_linear: bool
+    is_injective: bool
+    other_prior: Literal["none", "jacobian", "other"]
+    gram_sd: float
+    """Of ½ log det G, over dispersed points."""
+
+    @property
+    def name(self) -> str:
+        return self.constraint.name
+
+    @property
+    def is_soft(self) -> bool:
+        return self.constraint.is_soft
+
+    @property
+    def is_surface(self) -> bool:
+        return self.constraint.measure == "surface"
+
+    @property
+    def variation(self) -> str:
+        if not np.isfinite(self.gram_sd):
+            return "½ log det G is unbounded."
+        if self.gram_sd < 1e-6:
+            return "½ log det G is constant, so the two measures agree."
+        return (
+            f"½ log det G varies with a standard deviation of {self.gram_sd:.2g} over dispersed "
+            "points; `compare` shows what that does to the parameters."
+        )
+
+    @property
+    def as_written(self) -> str:
+        if self.is_statement:
+            return (
+                "As written, the stated density multiplies the prior, as a likelihood does: that "
+                f"conditions on a noisy observation of {self.name!r}."
+            )
+        if self.is_surface:
+            how = (
+                "spread over the level sets by area"
+                if self.is_soft
+                else "per unit of area on the level set"
+            )
+            return f"As written, you have the surface measure: the density {how}."
+        how = "a noisy observation" if self.is_soft else "the exact value"
+        return f"As written, you have the distribution conditional on {how} of {self.name!r}."
+
+    @property
+    def readings(self) -> list[tuple[str, str]]:
+        readings = [("conditioning", self._line(""))]
+        if self.n_outputs <= self.n_inputs:
+            readings.append(("a prior on the surface", self._line(', measure="surface"')))
+        if self.is_statement:
+            return [(f"{meaning}, in place of the statement", line) for meaning, line in readings]
+        return readings
+
+    @property
+    def jacobian_line(self) -> str:
+        if not self.is_statement:
+            return self._line(', measure="surface"')
+        arguments = self.inputs[0] if len(self.inputs) == 1 else f"({', '.join(self.inputs)})"
+        return f'numpyro.factor("jacobian", coarea.log_jacobian(fn)({arguments}))'
+
+    def _line(self, measure: str) -> str:
+        def shown(numbers: object, placeholder: str) -> str:
+            is_known = isinstance(numbers, np.ndarray) and not self.is_statement
+            return f"{numbers[0]:g}" if is_known and np.ptp(numbers) == 0 else placeholder  # type: ignore[index,call-overload]
+
+        constraint = self.constraint
+        quantity = f'"{self.name}"' if self.is_named else "quantity"
+        options = f", scale={shown(constraint.scale, 'scale')}" if self.is_soft else ""
+        options += ", noise=noise" if constraint.noise else ""
+        options += f", keep={constraint.keep}" if constraint.keep else ""
+        return f"model.constrain({quantity}, {shown(constraint.value, 'value')}{options}{measure})"
+
+
+class Maps:
+    """Statements join the constraints, so that one program differentiates them all."""
+
+    def __init__(self, model: Model, landscape: Landscape, starts: Starts | None) -> None:
+        self._program = program = model.program
+        self._statements = [
+            name for name in program.run.types.subjects if name not in program.likelihood
+        ]
+        run = program.run.select(lambda run: run._replace(values=run.values | run.subjects))
+        with_subjects = Model(
+            replace(program, run=run, derived=(*program.derived, *self._statements))
+        )
+        for name in self._statements:
+            with_subjects = with_subjects.constrain(name, scale=1.0)
+        # A constraint was traced without the subjects among its arguments.
+        constraints = [
+            _widened(c, program.names, with_subjects.program.values.types)
+            for c in model.constraints
+        ]
+        self._model = replace(with_subjects, constraints=(*constraints, *with_subjects.constraints))
+        self._density = Density.of(self._model)
+        self._probe = Probe(self._density)
+        self._scale = landscape.cloud.scale
+        self._scattered = self._defined(landscape.scatter(64))
+        self._on_set = self._scattered if starts is None else self._defined(starts.points)
+        size = self._probe.size
+        inverse = trace(
+            program.unconstrain,
+            {x: program.values.types[x] for x in program.parameters},
+            "the model",
+        )
+        self._between = Rowwise(_gaps_between, (self._density, inverse), 2 * size, size)
+        self._terms = Rowwise(Density.log_terms, self._density, size, size)
+        self._maps = [self._measure(c) for c in self._model.constraints]
+
+    def __iter__(self) -> Iterator[Map]:
+        return iter(self._maps)
+
+    def _defined(self, points: np.ndarray) -> np.ndarray:
+        gaps, jacobians, _ = self._probe.rows(points)
+        finite = np.isfinite(gaps + jacobians.sum(axis=2)).all(axis=1)
+        return points[finite] if finite.any() else points
+
+    def _measure(self, constraint: Constraint) -> Map:
+        layout, is_statement = self._program.layout, constraint.name in self._statements
+        rows = self._density.rows_of(constraint)
+        points = self._scattered if is_statement else self._on_set
+        linearise = self._probe.linearise(rows)
+        on_set, nearby = (
+            np.nan_to_num(linearise(x[:8])[1]) * self._scale for x in (points, self._scattered)
+        )
+        involved = linearise(self._scattered)[1].any(axis=(0, 1))
+        inputs = tuple(name for name, where in layout.slices.items() if involved[where].any())
+        count = min(len(on_set), len(nearby))
+        independent = choose_rows(on_set[:count], nearby[:count], np.arange(len(rows)))
+        chosen = Rows(tuple(rows[list(independent.kept)].tolist()), independent.redundancy)
+        surface = Surface(chosen, coupled_parameters(self._program))
+        gram = Rowwise(
+            _half_log_gram, (surface, self._density), layout.size, len(rows) * layout.size
+        )
+        is_square = len(rows) == involved.sum() == independent.rank
+        return Map(
+            constraint,
+            is_statement,
+            constraint.name in self._program.names,
+            inputs,
+            int(involved.sum()),
+            len(rows),
+            independent.rank,
+            self._is_linear(rows),
+            is_square and self._is_injective(rows, involved),
+            self._other_prior(constraint, inputs, involved, gram) if is_square else "other",
+            float(np.std(gram(points))),
+        )
+
+    def _is_linear(self, rows: np.ndarray) -> bool:
+        """Whether the quantity at a mean of two points is the mean of its values at them."""
+        points = self._scattered
+        gaps = self._probe.rows(points)[0][:, rows]
+        between, is_mean = self._between(np.hstack([points, np.roll(points, 1, axis=0)]))
+        ends = np.stack([gaps, np.roll(gaps, 1, axis=0)])
+        magnitude = np.abs(ends).sum(axis=0) + np.median(np.abs(gaps), axis=0)
+        offsets = np.concatenate([np.abs(c.value) for c in self._model.constraints])[rows]
+        agrees = np.abs(between[:, rows] - ends.mean(axis=0)) <= 1e-9 * magnitude + 1e-13 * offsets
+        return bool(is_mean.any() and agrees[is_mean].all())
+
+    def _is_injective(self, rows: np.ndarray, involved: np.ndarray) -> bool:
+        """Whether the determinant keeps its sign, and every search for a value finds one point."""
+        points, linearise = self._scattered, self._probe.linearise(rows)
+        gaps, jacobians = linearise(points)
+        signs = np.linalg.slogdet(jacobians[:, :, involved])[0]
+        if signs.min() < 0 < signs.max():
+            return False
+        for point, level in zip(points[:3], gaps[:3], strict=True):
+
+            def shifted(x: np.ndarray, level: np.ndarray = level) -> tuple[np.ndarray, np.ndarray]:
+                gaps, jacobians = linearise(x)
+                return gaps - level, jacobians
+
+            found = descend(shifted, points, self._scale)
+            distances = np.abs(found.points[found.feasible] - point) / self._scale
+            if distances[:, involved].max(initial=0) > 1e-2:
+                return False
+        return True
+
+    def _other_prior(
+        self, constraint: Constraint, inputs: tuple[str, ...], involved: np.ndarray, gram: Rowwise
+    ) -> Literal["none", "jacobian", "other"]:
+        """Vary the inputs alone, and watch the terms that could be a prior on them."""
+        program, everything = self._program, self._model.program
+        rivals = [c for c in self._model.constraints if c is not constraint]
+        if program.proper & set(inputs) or any(
+            everything.parameters_behind(c.quantity.reads()) & set(inputs) for c in rivals
+        ):
+            return "other"
+        points = np.where(involved, self._scattered[:16], self._scattered[0])
+        terms, _ = self._terms(points)
+        ignored = (
+            program.likelihood | set(self._statements) | (set(program.parameters) - set(inputs))
+        )
+        prior = sum((x for name, x in terms.items() if name not in ignored), np.zeros(len(points)))
+        if np.ptp(prior) < 1e-9:
+            return "none"
+        return "jacobian" if np.ptp(prior - gram(points)) < 1e-6 else "other"
+
+
+def _widened(constraint: Constraint, names: tuple[str, ...], types: Values) -> Constraint:
+    def widen(function: Traced) -> Traced:
+        return trace(lambda p: function({x: p[x] for x in names}), types, constraint.name)
+
+    scale = widen(constraint.scale) if isinstance(constraint.scale, Traced) else constraint.scale
+    return replace(constraint, quantity=widen(constraint.quantity), scale=scale)
+
+
+def _half_log_gram(context: tuple[Surface, Density], point: Array) -> Array:
+    return context[0].half_log_gram(context[1], point)
+
+
+def _gaps_between(context: tuple[Density, Traced], pair: Array) -> tuple[Array, Array]:
+    """The gaps halfway between two points' declared parameters, and whether those are valid."""
+    density, unconstrain = context
+    first, second = (density.values(point) for point in pair.reshape(2, -1))
+    middle = {p.name: (first[p.name] + second[p.name]) / 2 for p in density.layout}
+    point = density.layout.ravel(unconstrain(middle))
+    again = density.values(point)
+    is_mean = jnp.array([jnp.allclose(again[x], middle[x], rtol=1e-11, atol=0) for x in middle])
+    return density.gaps(point), is_mean.all()

@@ -1,0 +1,209 @@
+"""The constrained mode, with its multipliers and Laplace standard deviations."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from coarea.analysis.report import Report
+from coarea.compilation import Rowwise, one_blas_thread
+from coarea.errors import ImproperError, ModelError, SamplingWarning
+from coarea.geometry.ascent import Ascent, Expansion, ascend
+from coarea.geometry.frame import factor
+from coarea.geometry.jacobian import linearise
+from coarea.model.model import Model, require_model
+from coarea.model.program import Values, element_label
+from coarea.reduction.reduce import Reduction, reduce_in_place
+from coarea.reduction.target import ReducedTarget
+from coarea.sampling.init import Init, read_init
+from coarea.sampling.sample import check_integer, seed_sequence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_MAX_SIZE = 4000
+
+
+@dataclass(frozen=True, repr=False)
+class Mode(Report):
+    """The highest point found."""
+
+    values: dict[str, np.ndarray]
+    """Of parameters and derived quantities."""
+    sds: dict[str, np.ndarray]
+    """Laplace standard deviations along the set: 0 at a bound, inf where the mode is flat."""
+    multipliers: dict[str, np.ndarray]
+    """By constraint: how fast the maximum of the log density rises with the constraint's value."""
+    log_density: float
+
+    def to_dataframe(self) -> "DataFrame":
+        from pandas import DataFrame
+
+        rows = {
+            element_label(name, value.shape, index): (value.flat[index], self.sds[name].flat[index])
+            for name, value in self.values.items()
+            for index in range(value.size)
+        }
+        return DataFrame.from_dict(rows, orient="index", columns=["mode", "sd"])
+
+    def _paragraphs(self) -> list[str]:
+        lines = [
+            f"  {name}: {np.array2string(value, precision=4, threshold=12)}"
+            for name, value in self.multipliers.items()
+        ]
+        multipliers = ["\n".join(["Lagrange multipliers:", *lines])] if lines else []
+        return [f"The log density at the mode is {self.log_density:.6g}.", *multipliers]
+
+
+class _Problem(NamedTuple):
+    target: ReducedTarget
+    gram: float
+    scale: np.ndarray
+
+
+@np.errstate(all="ignore")
+def optimize(
+    model: Model,
+    *,
+    seed: int | None = None,
+    gram: int = 0,
+    starts: int = 64,
+    init: Init | None = None,
+) -> Mode:
+    """Maximise the density of the declared parameters, subject to the constraints.
+
+    Parameters
+    ----------
+    seed
+        Of the starting points.
+    gram
+        How many times ½ log det G is added to the log density. 0 gives the limit of the soft
+        modes, whichever way a constraint is written. -1 gives the mode of the conditional
+        measure per unit of area on the level set. 1 gives the limit of the modes of soft
+        constraints with the surface measure. The model's own `measure` plays no part.
+    starts
+        The most starting points to climb from. Large models use fewer.
+    init
+        A dict of parameter values, or a list of them, to climb from as well.
+    """
+    require_model(model, "optimize")
+    check_integer("starts", starts, 1)
+    if gram not in (-1, 0, 1):
+        raise ModelError(f"`gram` must be -1, 0 or 1, not {gram!r}.")
+    if model.program.layout.size > _MAX_SIZE:
+        raise ModelError(
+            f"`optimize` forms a dense Hessian, so it takes at most {_MAX_SIZE:,} coordinates; "
+            f"this model has {model.program.layout.size:,}."
+        )
+    given = None
+    if init is not None:
+        given = read_init(model.program, init, len(init) if isinstance(init, list | tuple) else 1)
+    model = model.with_measure("surface" if gram else "conditional")
+    with one_blas_thread():
+        reduction = reduce_in_place(
+            model, "auto", np.random.default_rng(seed_sequence(seed)), given
+        )
+        problem = _Problem(reduction.target, float(gram), reduction.scale)
+        size = reduction.target.size
+        expand = Rowwise(_expand, problem, size, size**2)
+        count = min(starts, max(int(1e8 / size**3), 2)) + reduction.starts.n_given
+        positions = reduction.positions(reduction.starts.points[:count])
+        ascent = ascend(expand, reduction.linearise, positions, problem.scale)
+        best = _highest(reduction, ascent)
+        return _describe(model, problem, ascent.points[best], expand(ascent.points[[best]]))
+
+
+def _objective(problem: _Problem, position: Array) -> Array:
+    """The sampler's density, without the Jacobians of the bijectors and of lifting."""
+    target, density = problem.target, problem.target.density
+    coordinates = target.coordinates(position)
+    return (
+        replace(target, surface=None).log_density(position)
+        - sum(density.log_terms(coordinates)[1].values())
+        - jnp.log(density.scales(coordinates)[target.lifted_rows]).sum()
+        + problem.gram * target.surface_term(coordinates)
+    )
+
+
+def _lagrangian(problem: _Problem, position: Array, multipliers: Array) -> Array:
+    return _objective(problem, position) - multipliers @ problem.target.residual(position)
+
+
+def _first_order(problem: _Problem, position: Array) -> tuple[Array, Array, Array, Array]:
+    """The objective, its gradient, the multipliers, and the projector on the tangent space."""
+    value, gradient = jax.value_and_grad(_objective, argnums=1)(problem, position)
+    _, rows = linearise(problem.target.residual, position)
+    frame = factor(rows * problem.scale, problem.target.redundancy)
+    gradient *= problem.scale
+    projector = jnp.eye(len(position)) - frame.normals.T @ frame.normals
+    return value, gradient, frame.half_log_det_gradient() @ gradient, projector
+
+
+def _expand(problem: _Problem, position: Array) -> Expansion:
+    value, gradient, multipliers, projector = _first_order(problem, position)
+    hessian = jax.hessian(_lagrangian, argnums=1)(problem, position, multipliers)
+    along = projector * problem.scale
+    curvature = jnp.eye(len(position)) - projector - along @ hessian @ along.T
+    return Expansion(value, projector @ gradient, curvature)  # type: ignore[arg-type]
+
+
+def _sensitivities(problem: _Problem, position: Array) -> tuple[Values, Values, list[Array]]:
+    """The values, their derivatives along the set, and the maximum's in the constraints' values."""
+    target, density = problem.target, problem.target.density
+    _, _, multipliers, projector = _first_order(problem, position)
+
+    def values(position: Array) -> Values:
+        return jax.tree.map(lambda x: x.astype(float), density.values(target.coordinates(position)))
+
+    def shifted(levels: list[Array]) -> Array:
+        moved = tuple(replace(c, value=x) for c, x in zip(density.constraints, levels, strict=True))
+        other = replace(target, density=replace(density, constraints=moved))
+        return _lagrangian(problem._replace(target=other), position, multipliers)
+
+    at_mode, slope = jax.linearize(values, position)
+    slopes = jax.vmap(slope, out_axes=-1)(projector * problem.scale)
+    return at_mode, slopes, jax.grad(shifted)([c.value for c in density.constraints])
+
+
+def _highest(reduction: Reduction, ascent: Ascent) -> int:
+    """The best local mode. A climb that runs away to a bound or to infinity has found none."""
+    layout, cloud = reduction.target.density.layout, reduction.starts.landscape.cloud
+    drift = np.abs(ascent.points[:, : layout.size] - cloud.centres[0])
+    drift /= np.where(layout.bounded, 25.0, 1e10 * cloud.scale)
+    is_mode = (ascent.decrements < 1e-6) | (ascent.is_stopped & (drift.max(axis=1) < 1))
+    values = np.nan_to_num(ascent.values, nan=-np.inf)
+    best, top = np.argmax(np.where(is_mode, values, -np.inf)), np.argmax(values)
+    if not is_mode[top] and (not is_mode.any() or values[top] > values[best] + 1e-6):
+        problem = (
+            f"The density keeps growing as {layout.label(int(np.argmax(drift[top])))!r} runs away"
+        )
+        remedy = "Give it a prior that vanishes there, or use `sample`."
+        if not is_mode.any():
+            raise ImproperError(f"{problem}, so there is no mode. {remedy}")
+        warnings.warn(
+            f"{problem}: this mode is only local. {remedy}", SamplingWarning, stacklevel=4
+        )
+    return int(best)
+
+
+def _describe(model: Model, problem: _Problem, position: np.ndarray, at: Expansion) -> Mode:
+    evaluate = Rowwise(_sensitivities, problem, len(position), 1, batch=1)
+    values, slopes, rates = jax.tree.map(lambda x: x[0], evaluate(position[None]))
+    curvatures, axes = np.linalg.eigh(at.curvature[0])
+    widths = np.maximum(np.abs(curvatures), 1e-15 * curvatures.max()) ** -0.5
+    sds = {}
+    for name in model.program.names:
+        sd = np.linalg.norm(slopes[name] @ axes * widths, axis=-1)
+        # Rounding leaves a flat direction, or a coordinate at its bound, just short of the limit.
+        reach = np.linalg.norm(slopes[name], axis=-1)
+        is_flat = (sd > 1e5 * reach) & (reach > 1e-9 * np.abs(values[name]) + 1e-9 * sd)
+        sds[name] = np.where(is_flat & (reach > 1e-9), np.inf, sd)
+    multipliers: dict[str, np.ndarray] = {}
+    for constraint, rate in zip(problem.target.density.constraints, rates, strict=True):
+        whole = multipliers.setdefault(constraint.name, np.zeros(constraint.shape))
+        whole.flat[constraint.elements] = rate
+    return Mode({x: np.asarray(values[x]) for x in sds}, sds, multipliers, float(at.value[0]))

@@ -1,0 +1,166 @@
+"""Move draws from one model to another by importance resampling."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jax import Array
+
+from coarea.compilation import Rowwise, one_blas_thread
+from coarea.errors import ModelError
+from coarea.geometry.frame import half_log_gram
+from coarea.geometry.jacobian import linearise
+from coarea.model.model import Model, require_model
+from coarea.model.program import Layout, Parameter, Values
+from coarea.model.traced import Traced, trace
+from coarea.reduction.reduce import Reduction, reduce_in_place
+from coarea.reduction.target import ReducedTarget
+from coarea.sampling.trace import assemble
+
+if TYPE_CHECKING:
+    from xarray import DataTree
+
+# Above this the weights have no variance, and averages under them settle too slowly to trust.
+_MAX_PARETO_K = 0.5
+_MIN_EFFECTIVE_DRAWS = 100
+
+
+@np.errstate(all="ignore")
+def reweight(trace: "DataTree", source: Model, target: Model) -> "DataTree":
+    """Resample a trace of `source` so that it follows `target`, with Pareto-smoothed weights.
+
+    The models must have the same parameters and the same rigid level set. They may differ in
+    the measure, the scales of soft constraints, the way a constraint is written, or the density.
+
+    Returns
+    -------
+    xarray.DataTree
+        As many draws as before, some repeated. `posterior.attrs` holds `pareto_k` and
+        `ess_fraction`, the share of the sample that the weights leave effective.
+    """
+    require_model(source, "reweight")
+    require_model(target, "reweight")
+    _check_match(source, target)
+    coordinates = _coordinates(trace, source)
+    chains, draws, size = coordinates.shape
+    points = coordinates.reshape(-1, size)
+    with one_blas_thread():
+        rng = np.random.default_rng(0)
+        old, new = (reduce_in_place(model, "penalty", rng) for model in (source, target))
+        _check_level_sets(old, new, points)
+        if divergence := new.mass.divergence():
+            raise divergence.error
+    (log_old, old_values), (log_new, values) = (_evaluate(x.target, points) for x in (old, new))
+    for name in source.program.parameters:
+        if not np.allclose(old_values[name], values[name], rtol=1e-9, atol=0):
+            raise ModelError(f"The models do not match: {name!r} has different bounds in each.")
+    if not np.isfinite(log_old).all():
+        raise ModelError("The trace is not of the source model, which gives some draws no density.")
+    weights, attrs = _smooth(log_new - log_old)
+
+    # Systematic resampling keeps the order, so repeats lie together and ESS estimates see them.
+    chosen = np.searchsorted(np.cumsum(weights), (np.arange(len(points)) + 0.5) / len(points))
+    chosen = chosen.reshape(chains, draws)
+    resampled = {name: values[name][chosen] for name in target.program.names}
+    return assemble(target, resampled, {}, attrs)
+
+
+def _check_match(source: Model, target: Model) -> None:
+    if set(source.program.layout) != set(target.program.layout) or (
+        source.program.parameters != target.program.parameters
+    ):
+        old, new = (
+            ", ".join(f"{p.name}{list(p.free_shape) or ''}" for p in model.program.layout)
+            for model in (source, target)
+        )
+        raise ModelError(
+            f"The models do not match: the source has the parameters {old} and the target {new}. "
+            "They need the same ones, in the same order, with the same shapes and bounds."
+        )
+
+
+def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
+    program = source.program
+    if "posterior" not in getattr(draws, "children", ()):
+        raise ModelError("`reweight` takes a trace with a `posterior` group, as `sample` returns.")
+    posterior, types = draws["posterior"], program.values.types
+    if (kinds := posterior.attrs.get("kinds", source.kinds)) != source.kinds:
+        raise ModelError(
+            f"The trace is not of the source model: it was drawn with constraints that are "
+            f"({kinds}), and the source's are ({source.kinds})."
+        )
+    for name in program.parameters:
+        if name not in posterior or posterior[name].shape[2:] != types[name].shape:
+            raise ModelError(
+                f"The trace is not of the source model: it has no {name!r} of shape "
+                f"{types[name].shape} after the chain and the draw."
+            )
+    declared = Layout(Parameter(x, types[x].shape, True, False) for x in program.parameters)
+    chains, length = posterior.sizes["chain"], posterior.sizes["draw"]
+    flat = np.hstack([posterior[x].values.reshape(chains * length, -1) for x in program.parameters])
+    inverse = trace(
+        lambda row: program.layout.ravel(program.unconstrain(declared.unravel(row))),
+        flat[0],
+        "the model",
+    )
+    size = declared.size
+    return Rowwise(Traced.__call__, inverse, size, size, 1024)(flat).reshape(chains, length, -1)
+
+
+def _check_level_sets(old: Reduction, new: Reduction, draws: np.ndarray) -> None:
+    def unmet(reduction: Reduction, points: np.ndarray) -> str | None:
+        landscape = reduction.starts.landscape
+        gaps, jacobians = landscape.probe.linearise(landscape.rigid)(points)
+        sizes = np.median(np.linalg.norm(jacobians * reduction.starts.scale, axis=2), axis=0)
+        rows = landscape.rigid[~(np.abs(gaps) <= 1e-3 * sizes).all(axis=0)]
+        return landscape.density.row_label(rows[0]) if len(rows) else None
+
+    if name := unmet(old, draws[:: -(-len(draws) // 64)]):
+        raise ModelError(f"The trace is not of the source model: its draws miss {name!r}.")
+    if old.target.rank != new.target.rank:
+        raise ModelError(
+            f"The source has {old.target.rank} rigid equations and the target {new.target.rank}. "
+            "No weight links a soft constraint to a rigid one: soft draws never lie on the level "
+            "set, and rigid ones never leave it. Sample the target, or use `compare`."
+        )
+    if name := unmet(new, old.starts.points) or unmet(old, new.starts.points):
+        raise ModelError(
+            f"The models do not match: their rigid level sets differ in {name!r}, and no weight "
+            "links draws on different sets. Sample the target instead."
+        )
+
+
+def _evaluate(target: ReducedTarget, points: np.ndarray) -> tuple[np.ndarray, Values]:
+    cost = sum(x.size for x in jax.tree.leaves(target.density.traced_values.types))
+    return Rowwise(_log_area_density, target, target.size, cost * (1 + target.n_rows), 1024)(points)
+
+
+def _log_area_density(target: ReducedTarget, point: Array) -> tuple[Array, Values]:
+    """With respect to area on the level set, which both models share."""
+    _, rows = linearise(target.residual, point)
+    log_density = target.log_density(point) - half_log_gram(rows, target.redundancy)
+    return log_density, target.density.values(point)
+
+
+def _smooth(log_ratios: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+    from arviz_stats.base import array_stats
+
+    # A draw outside the target's support has no weight.
+    log_ratios = np.where(np.isnan(log_ratios), -np.inf, log_ratios)
+    log_ratios = log_ratios - log_ratios.max()
+    tail = np.sort(log_ratios)[-int(3 * np.sqrt(len(log_ratios))) :]
+    if tail[0] > -1e-6:
+        pareto_k = -np.inf  # The largest weights are all equal: there is no tail to fit.
+    elif np.isfinite(tail[0]) and len(log_ratios) >= _MIN_EFFECTIVE_DRAWS:
+        log_ratios, pareto_k = array_stats.psislw(-log_ratios)  # It negates its input.
+    else:
+        pareto_k = np.inf
+    weights = np.exp(log_ratios) / np.exp(log_ratios).sum()
+    effective = np.nan_to_num(1 / np.sum(weights**2))
+    if not (pareto_k <= _MAX_PARETO_K and effective >= _MIN_EFFECTIVE_DRAWS):
+        raise ModelError(
+            f"The weights are unreliable: Pareto k is {float(pareto_k):.2f} (at most {_MAX_PARETO_K}) and "
+            f"they leave {effective:.0f} effective draws (at least {_MIN_EFFECTIVE_DRAWS}). The "
+            "target has mass where the trace has too few draws. Sample the target instead."
+        )
+    return weights, {"pareto_k": float(pareto_k), "ess_fraction": float(effective / len(weights))}
