@@ -59,7 +59,9 @@ def milk_model(scale=None):
 def soft_log_density(model):
     """The log density of a model whose constraints are all penalties, and its dimension."""
     density = Density.of(model)
-    target = ReducedTarget(density, Rows(()), None, None, (False,) * len(model.constraints))
+    target = ReducedTarget(
+        density, Rows(()), None, None, np.zeros(0), (False,) * len(model.constraints)
+    )
     return target.log_density, target.size
 
 

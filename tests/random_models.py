@@ -14,7 +14,7 @@ from arviz_stats.base import array_stats
 
 import coarea
 
-PRIOR_DRAWS = 2_000_000
+BATCH = 1_000_000
 
 
 class RandomModel(NamedTuple):
@@ -94,28 +94,39 @@ class RandomModel(NamedTuple):
         )
 
 
-def thin_shell(problem, rng):
-    """The constraint's value, and prior draws that nearly meet it, at two widths of shell."""
-    x = problem.prior_draws(rng, PRIOR_DRAWS)
-    quantities = np.stack(problem.polynomial(x))
-    values = quantities[:, 0]
-    widths = np.subtract(*np.quantile(quantities[:, :10_000], [0.75, 0.25], axis=1))
-    whitening = np.linalg.inv(
-        np.linalg.cholesky(
-            np.cov(np.tanh(quantities.T / widths).T).reshape(len(values), -1)
-            + 1e-9 * np.eye(len(values))
-        )
-    )
-    distances = np.linalg.norm(whitening @ ((quantities.T - values) / widths).T, axis=0)
-    nearest = np.argpartition(distances, [1500, 6000])
-    return values, x[:, nearest[:1500]], x[:, nearest[:6000]]
+def thin_shell(problem, rng, batches):
+    """The constraint's value, and the prior draws that come nearest, in two widths of shell."""
+    x = problem.prior_draws(rng, 10_000)
+    quantities = np.stack(problem.polynomial(x), axis=1)
+    values, widths = quantities[0], np.subtract(*np.quantile(quantities, [0.75, 0.25], axis=0))
+    covariance = np.atleast_2d(np.cov(np.tanh((quantities - values) / widths).T))
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance + 1e-9 * np.eye(len(values)))) / widths
+    for _ in range(batches):
+        x = np.hstack([x, problem.prior_draws(rng, BATCH)])
+        offsets = whitening @ (np.stack(problem.polynomial(x)) - values[:, None])
+        x = x[:, np.argpartition(np.sum(offsets**2, axis=0), [1500, 6000])[:6000]]
+    return values, x[:, :1500], x
+
+
+def disagreement(draws, thin, thick):
+    """The largest difference in a bounded moment, in standard errors."""
+    scores = []
+    for series, near, far in zip(draws, thin, thick, strict=True):
+        for power in (1, 2):
+            ours, theirs, rough = (
+                np.tanh((x - far.mean()) / far.std()) ** power for x in (series, near, far)
+            )
+            error = np.hypot(array_stats.mcse(ours), theirs.std() / np.sqrt(len(theirs)))
+            # The change between the two shells stands for the bias of the thinner one.
+            error = np.hypot(error, (theirs.mean() - rough.mean()) / 3)
+            scores.append(abs(ours.mean() - theirs.mean()) / error)
+    return max(scores)
 
 
 def judge(seed):
     """Returns "right", "refused" or "wrong", and the details."""
-    rng = np.random.default_rng(seed)
-    problem = RandomModel.draw(rng)
-    values, thin, thick = thin_shell(problem, rng)
+    problem = RandomModel.draw(np.random.default_rng(seed))
+    values, *shells = thin_shell(problem, np.random.default_rng([seed, 1]), 2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -123,20 +134,11 @@ def judge(seed):
         except coarea.CoareaError as error:
             return "refused", str(error)
     draws = np.moveaxis(trace.posterior["x"].values, -1, 0)
-    centre, spread = thick.mean(axis=1), thick.std(axis=1)
-    scores = []
-    for index, series in enumerate(draws):
-        for feature in (np.tanh, lambda z: np.tanh(z) ** 2):
-            ours, near, far = (
-                feature((x - centre[index]) / spread[index])
-                for x in (series, thin[index], thick[index])
-            )
-            error = np.hypot(array_stats.mcse(ours), near.std() / np.sqrt(len(near)))
-            # The change between the two shells stands for the bias of the thinner one.
-            error = np.hypot(error, (near.mean() - far.mean()) / 3)
-            scores.append(abs(ours.mean() - near.mean()) / error)
-    notes = f"{max(scores):.1f} errors; " + "; ".join(str(w.message)[:60] for w in caught)
-    return "right" if max(scores) < 4 else "wrong", notes
+    if (score := disagreement(draws, *shells)) > 4:
+        # Near the edge of the quantity's range the shell is biased: a far thinner one decides.
+        score = disagreement(draws, *thin_shell(problem, np.random.default_rng([seed, 1]), 200)[1:])
+    notes = f"{score:.1f} errors; " + "; ".join(str(w.message)[:60] for w in caught)
+    return "right" if score < 4 else "wrong", notes
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def _compile(
     function: Callable[..., Any], structure: Any, types: tuple[Any, ...], hot: bool
 ) -> Callable[..., Any]:
     arguments = jax.tree.unflatten(structure, types)
-    effort = {} if hot else {"xla_backend_optimization_level": 1}
+    effort: dict[str, Any] = {} if hot else {"xla_backend_optimization_level": 1}
     jitted = jax.jit(lambda *arguments: function(*arguments))
     with jax.default_device(jax.devices("cpu")[0]):
         traced = jitted.trace(*arguments)

@@ -114,7 +114,7 @@ def level_set(
         raise ModelError("Three elements need axes with projection='3d', and two need plain ones.")
     points = np.stack(list(columns.values()))
     points = points[:, :: -(-points.shape[1] // 4000)]
-    defaults = {"s": 5, "alpha": 0.25, "linewidths": 0, "rasterized": True}
+    defaults: dict[str, Any] = {"s": 5, "alpha": 0.25, "linewidths": 0, "rasterized": True}
     colour = {} if {"c", "color"} & style.keys() else {"color": _COLOURS["conditional"]}
     ax.scatter(*points, **defaults | colour | style)
     for axis, label in zip("xyz", columns, strict=False):
@@ -156,7 +156,8 @@ def _most_changed(comparison: Comparison, parameter: str | None) -> tuple[int, i
 def _columns(trace: Any, names: list[str], *counts: int) -> dict[str, np.ndarray]:
     if "posterior" not in getattr(trace, "children", ()):
         raise ModelError("Plots take a trace with a `posterior` group, as `sample` returns.")
-    variables, columns = trace["posterior"].data_vars, {}
+    variables = trace["posterior"].data_vars
+    columns: dict[str, np.ndarray] = {}
     for name in names:
         variable = name if name in variables else str(name).partition("[")[0]
         if variable not in variables:

@@ -79,6 +79,8 @@ def test_integers_singular_points_and_second_derivatives():
     np.testing.assert_allclose(hessian, np.diag([-1, -0.25]), atol=1e-12)
 
 
+# The term is -inf at the origin, which plain NUTS may meet as a divergence.
+@pytest.mark.filterwarnings("ignore:.*diverged:coarea.SamplingWarning")
 def test_in_a_numpyro_factor():
     def model():
         p = {name: numpyro.sample(name, dist.Normal()) for name in "xy"}
@@ -106,7 +108,10 @@ def test_in_blackjax():
 @pytest.mark.parametrize(
     ("term", "message"),
     [
-        (coarea.log_jacobian(ellipse), "'ellipse' maps 2 numbers to 1.*no term.*log_gram.*auxiliary"),
+        (
+            coarea.log_jacobian(ellipse),
+            "'ellipse' maps 2 numbers to 1.*no term.*log_gram.*auxiliary",
+        ),
         (coarea.log_jacobian(ellipse, ["x", "y"]), "with `auxiliary` maps 2 numbers to 3"),
         (coarea.log_gram(lambda p: p["x"] * jnp.ones(3)), "maps 2 numbers to 3"),
     ],

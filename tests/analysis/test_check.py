@@ -86,7 +86,11 @@ CASES = {
     "linear bijection": (lambda: stated(lambda p: 2 * p["x"], x=REAL), "linear bijection"),
     "cubic": (lambda: stated(lambda p: p["x"] ** 3 - 3 * p["x"], x=REAL), "many_to_one"),
     "winding": (
-        lambda: stated(polar, x=REAL, y=dist.ImproperUniform(dist.constraints.interval(-3, 3), (), ())),
+        lambda: stated(
+            polar,
+            x=dist.ImproperUniform(dist.constraints.interval(0, 2), (), ()),
+            y=dist.ImproperUniform(dist.constraints.interval(-3, 3), (), ()),
+        ),
         "many_to_one",
     ),
     "five readings": (
@@ -98,7 +102,9 @@ CASES = {
         "linear redundant many_to_one",
     ),
     "margins apart": (
-        lambda: normal(x=(2, 2)).constrain(lambda p: p["x"].sum(0)).constrain(lambda p: p["x"].sum(1)),
+        lambda: (
+            normal(x=(2, 2)).constrain(lambda p: p["x"].sum(0)).constrain(lambda p: p["x"].sum(1))
+        ),
         "linear many_to_one linear many_to_one redundant",
     ),
     "crossing": (lambda: normal(x=2).constrain(lambda p: p["x"].prod()), "singular many_to_one"),

@@ -45,7 +45,7 @@ def test_given_scales_and_a_measure_that_matters():
 def test_second_order_convergence_where_the_measure_does_not_matter():
     """Each mean is 6 / (2 + scale²) with sd √½, so the bias is 0.1 sd at a scale of 0.22."""
     model = normal(x=2).constrain(lambda p: p["x"].sum(), 6.0)
-    report = coarea.compare(model, scales=[0.6, 0.4, 0.28, 0.16], seed=1)
+    report = coarea.compare(model, scales=[0.6, 0.4, 0.28, 0.16], seed=1, draws=50_000)
     order = report.order()
     assert abs(order.value - 1.95) < 4 * order.error < 0.95  # The exact slope at these scales.
     assert report.largest_safe_scale() == 0.16
@@ -76,7 +76,11 @@ def test_more_equations_than_parameters():
     ("model", "options", "message"),
     [
         (lambda: normal(x=()), {}, "has no constraint"),
-        (lambda: normal(x=()).constrain("x", scale=lambda p: jnp.exp(p["x"])), {}, "is a parameter"),
+        (
+            lambda: normal(x=()).constrain("x", scale=lambda p: jnp.exp(p["x"])),
+            {},
+            "is a parameter",
+        ),
         (lambda: normal(x=()).constrain("x"), {"scales": [0.1, -1]}, "positive"),
         (lambda: normal(x=()).constrain("x"), {"scales": [np.nan]}, "NaN"),
     ],
@@ -91,7 +95,9 @@ def test_the_plots_show_the_figures(report):
     ax = coarea.plots.convergence(report, "x", "sd")
     limits = {line.get_label(): line.get_ydata()[0] for line in ax.lines}
     assert limits["surface, rigid"] == table["x", "surface", 0.0]
-    np.testing.assert_array_equal(ax.containers[0][0].get_ydata(), table["x", "conditional"].iloc[:-1])
+    np.testing.assert_array_equal(
+        ax.containers[0][0].get_ydata(), table["x", "conditional"].iloc[:-1]
+    )
 
     ax.clear()
     assert coarea.plots.marginals(report, "y", ax=ax) is ax

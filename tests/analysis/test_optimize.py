@@ -96,7 +96,9 @@ def test_published_optima(name):
     assert -mode.log_density == pytest.approx(problem.minimum, abs=1e-6)
 
 
-@pytest.mark.parametrize(("options", "message"), [({"gram": 2}, "`gram`"), ({"starts": 0}, "`starts`")])
+@pytest.mark.parametrize(
+    ("options", "message"), [({"gram": 2}, "`gram`"), ({"starts": 0}, "`starts`")]
+)
 def test_bad_options(options, message):
     with pytest.raises(coarea.ModelError, match=message):
         coarea.optimize(flat(x=()), **options)

@@ -21,6 +21,10 @@ class PlainTarget:
     needs_full_newton = False
 
     @property
+    def rounding(self):
+        return np.zeros(self.n_rows)
+
+    @property
     def rank(self):
         return self.n_rows
 

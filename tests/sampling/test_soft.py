@@ -108,6 +108,13 @@ def test_correlated_noise():
     assert_mean(x.prod(-1), 0.008, 0.0)
 
 
+def test_no_draw_is_left_off_the_set_by_a_slow_projection():
+    trace = coarea.sample(
+        flat(x=(), y=()).constrain(ellipse, 1.0, scale=0.1), draws=100_000, seed=1
+    )
+    assert trace.sample_stats["constraint_residual"].max() < 1e-7
+
+
 def test_rigid_and_soft_together():
     model = (
         normal(x=3)

@@ -11,6 +11,7 @@ from coarea.analysis.report import Report
 from coarea.compilation import one_blas_thread
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.feasible import descend
+from coarea.geometry.rank import involved_columns
 from coarea.model.model import Model, require_model
 from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
@@ -140,7 +141,7 @@ def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:
     density, probe = landscape.density, landscape.probe
     for constraint in density.constraints:
         rows = landscape.varying_rows([c is constraint for c in density.constraints])
-        inputs = landscape.survey.jacobians[:, rows].any(axis=(0, 1)).sum()
+        inputs = involved_columns(landscape.survey.jacobians[:, rows]).sum()
         if not constraint.is_soft or constraint.has_free_scale or not 0 < len(rows) <= inputs:
             continue
         nearest = descend(probe.linearise(rows), starts.points, starts.scale)
@@ -161,54 +162,54 @@ def _describe(one: Map, is_infeasible: bool) -> Iterator[Finding]:
 
     def finding(kind: Kind, fact: str, *meanings: tuple[str, str]) -> Finding:
         lines = [f"  {meaning}: {code}" for meaning, code in [*meanings, *one.readings]]
-        return Finding(
-            kind, name, "\n".join([f"{fact} {one.as_written} You may have meant:", *lines])
-        )
+        opening = f"{fact} {one.as_written} You may have meant:"
+        return Finding(kind, name, "\n".join([opening, *lines]))
 
     if one.is_linear:
         yield finding(
             "linear",
-            f"{name!r} is linear in the parameters, so ½ log det G is constant, both measures agree, and no adjustment changes anything.",
+            f"{name!r} is linear in the parameters, so ½ log det G is constant, both measures "
+            "agree, and no adjustment changes anything.",
         )
-    if one.rank < m and not one.is_soft and not is_infeasible:
-        yield finding(
-            "redundant",
-            f"{name!r} has {m} equations, of which {one.rank} are independent. coarea finds the "
-            "rank by itself, so they can stay.",
-        )
-    elif m > n:
+    if m > n and (one.is_soft or is_infeasible):
         yield finding(
             "over_identified",
             f"{shape}: more equations than parameters. That is a valid likelihood at any positive "
             "scale, but there is in general no rigid limit, and no Jacobian or Gram term.",
         )
     elif one.rank < m and not is_infeasible:
+        effect = "Each still counts as evidence" if one.is_soft else "The others can stay"
         yield finding(
             "redundant",
-            f"{name!r} has {m} equations, of which {one.rank} are independent. Each still counts as evidence.",
+            f"{name!r} has {m} equations, of which {one.rank} are independent. {effect}.",
         )
 
-    if m == n == one.rank and one.is_injective:
+    if one.is_injective:
         prior = {
             "none": "",
             "jacobian": " Its Jacobian is in the density already.",
             "other": " Its inputs have a prior of their own, so no Jacobian is due.",
         }[one.other_prior]
         yield finding("bijection", f"{shape}, one to one.{prior} {one.variation}")
-        if one.is_soft and one.other_prior == "none" and not one.is_linear and not one.is_surface:
+        if one.is_soft and one.other_prior == "none" and not (one.is_linear or one.is_surface):
             yield finding(
                 "missing_jacobian",
-                f"{shape}, one to one, and nothing else gives those a prior. Without log abs det J, "
-                f"{name!r} does not have the distribution that is stated for it. {one.variation}",
+                f"{shape}, one to one, and nothing else gives those a prior. Without the term "
+                f"log abs det J, {name!r} does not have the distribution that is stated for it. "
+                f"{one.variation}",
                 (f"{name!r} has that distribution", one.jacobian_line),
             )
-    elif one.rank < n or m == n:
-        reason = (
-            "with several inverse branches"
-            if one.rank == n
-            else "so it has no Jacobian determinant"
+    elif one.rank < n:
+        yield finding(
+            "many_to_one",
+            f"{shape}, many to one, so it has no Jacobian determinant. {one.variation}",
         )
-        yield finding("many_to_one", f"{shape}, many to one, {reason}. {one.variation}")
+    elif m == n:
+        yield finding(
+            "many_to_one",
+            f"{shape}, with several inverse branches, so a Jacobian alone would not give it a "
+            f"stated distribution. {one.variation}",
+        )
 
 
 def _shared_redundancy(maps: Maps, starts: Starts | None, findings: list[Finding]) -> list[Finding]:
@@ -223,6 +224,6 @@ def _shared_redundancy(maps: Maps, starts: Starts | None, findings: list[Finding
     count = sum(one.n_outputs for one in rigid)
     message = (
         f"Together, {names} have {count} equations, of which {rank} are independent. "
-        f"coarea finds the rank by itself, so they can stay. {last.as_written}"
+        f"The others can stay. {last.as_written}"
     )
     return [Finding("redundant", last.name, message)]

@@ -49,7 +49,7 @@ class Run(NamedTuple):
     ) -> "Run":
         from arviz_stats.base import array_stats
 
-        arrays = [trace["posterior"][name].values for name in program.parameters]
+        arrays = [np.asarray(trace["posterior"][name]) for name in program.parameters]
         draws = np.concatenate([x.reshape(*x.shape[:2], -1) for x in arrays], axis=2)
         mean, sd = draws.mean(axis=(0, 1)), draws.std(axis=(0, 1))
         standard = np.moveaxis(np.nan_to_num((draws - mean) / sd), -1, 0)
@@ -235,7 +235,7 @@ class Comparison(Report):
     def _difference(self, shift: Shift | None) -> str:
         assert shift is not None
         if not shift.resolved.any():
-            return f"no difference between the measures is resolved: any is under {shift.bound:.2g} posterior sds"
+            return f"any difference between the measures is under {shift.bound:.2g} posterior sds"
         where = shift.largest
         return (
             f"the measures differ most in {self._name(where)}, by {abs(shift.sizes[where]):.2f} ± "
@@ -245,7 +245,7 @@ class Comparison(Report):
     def _choice(self) -> str:
         shift = self.measure_shift(self.own_scale or 0.0)
         if len(self.measures) == 1:
-            return "There is no choice of measure: with more equations than parameters, only the conditional one exists."
+            return "With more equations than parameters, only the conditional measure exists."
         if shift is None:
             smallest = self._difference(self.measure_shift(self.scales[-1]))
             return (
@@ -283,5 +283,5 @@ class Comparison(Report):
             f"The largest scale tried whose bias is under a tenth of a posterior sd is {safe:g}"
         )
         if self.own_scale:
-            advice += f"; yours is {'' if self.own_scale <= safe else 'not '}small enough to pass for rigid"
+            advice += f"; yours {'passes' if self.own_scale <= safe else 'does not pass'} for rigid"
         return f"{subject} {rate}. {advice}."

@@ -10,7 +10,7 @@ from jax import Array
 
 from coarea.compilation import Rowwise
 from coarea.geometry.feasible import descend
-from coarea.geometry.rank import Rows, choose_rows
+from coarea.geometry.rank import Rows, choose_rows, involved_columns
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
 from coarea.model.program import Values
@@ -156,7 +156,7 @@ class Maps:
         on_set, nearby = (
             np.nan_to_num(linearise(x[:8])[1]) * self._scale for x in (points, self._scattered)
         )
-        involved = linearise(self._scattered)[1].any(axis=(0, 1))
+        involved = involved_columns(linearise(self._scattered)[1])
         inputs = tuple(name for name, where in layout.slices.items() if involved[where].any())
         count = min(len(on_set), len(nearby))
         independent = choose_rows(on_set[:count], nearby[:count], np.arange(len(rows)))

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -104,9 +104,8 @@ def optimize(
         given = read_init(model.program, init, len(init) if isinstance(init, list | tuple) else 1)
     model = model.with_measure("surface" if gram else "conditional")
     with one_blas_thread():
-        reduction = reduce_in_place(
-            model, "auto", np.random.default_rng(seed_sequence(seed)), given
-        )
+        rng = np.random.default_rng(seed_sequence(seed))
+        reduction = reduce_in_place(model, "auto", rng, given)
         problem = _Problem(reduction.target, float(gram), reduction.scale)
         size = reduction.target.size
         expand = Rowwise(_expand, problem, size, size**2)
@@ -114,7 +113,10 @@ def optimize(
         positions = reduction.positions(reduction.starts.points[:count])
         ascent = ascend(expand, reduction.linearise, positions, problem.scale)
         best = _highest(reduction, ascent)
-        return _describe(model, problem, ascent.points[best], expand(ascent.points[[best]]))
+        scatter = positions[0] + problem.scale * rng.standard_normal((4, size))
+        return _describe(
+            model, problem, ascent.points[best], expand(ascent.points[[best]]), scatter
+        )
 
 
 def _objective(problem: _Problem, position: Array) -> Array:
@@ -159,7 +161,7 @@ def _sensitivities(problem: _Problem, position: Array) -> tuple[Values, Values, 
     def values(position: Array) -> Values:
         return jax.tree.map(lambda x: x.astype(float), density.values(target.coordinates(position)))
 
-    def shifted(levels: list[Array]) -> Array:
+    def shifted(levels: list[Any]) -> Array:
         moved = tuple(replace(c, value=x) for c, x in zip(density.constraints, levels, strict=True))
         other = replace(target, density=replace(density, constraints=moved))
         return _lagrangian(problem._replace(target=other), position, multipliers)
@@ -190,18 +192,20 @@ def _highest(reduction: Reduction, ascent: Ascent) -> int:
     return int(best)
 
 
-def _describe(model: Model, problem: _Problem, position: np.ndarray, at: Expansion) -> Mode:
+def _describe(
+    model: Model, problem: _Problem, position: np.ndarray, at: Expansion, scatter: np.ndarray
+) -> Mode:
+    """`scatter` holds points that show how wide each quantity is before the constraints."""
     evaluate = Rowwise(_sensitivities, problem, len(position), 1, batch=1)
     values, slopes, rates = jax.tree.map(lambda x: x[0], evaluate(position[None]))
+    scattered = evaluate(scatter)[0]
     curvatures, axes = np.linalg.eigh(at.curvature[0])
     widths = np.maximum(np.abs(curvatures), 1e-15 * curvatures.max()) ** -0.5
     sds = {}
     for name in model.program.names:
         sd = np.linalg.norm(slopes[name] @ axes * widths, axis=-1)
-        # Rounding leaves a flat direction, or a coordinate at its bound, just short of the limit.
-        reach = np.linalg.norm(slopes[name], axis=-1)
-        is_flat = (sd > 1e5 * reach) & (reach > 1e-9 * np.abs(values[name]) + 1e-9 * sd)
-        sds[name] = np.where(is_flat & (reach > 1e-9), np.inf, sd)
+        # Rounding leaves a flat direction with a finite but absurd width.
+        sds[name] = np.where(sd > 1e5 * np.ptp(scattered[name], axis=0), np.inf, sd)
     multipliers: dict[str, np.ndarray] = {}
     for constraint, rate in zip(problem.target.density.constraints, rates, strict=True):
         whole = multipliers.setdefault(constraint.name, np.zeros(constraint.shape))

@@ -66,9 +66,7 @@ def reweight(trace: "DataTree", source: Model, target: Model) -> "DataTree":
 
 
 def _check_match(source: Model, target: Model) -> None:
-    if set(source.program.layout) != set(target.program.layout) or (
-        source.program.parameters != target.program.parameters
-    ):
+    if source.program.layout != target.program.layout:
         old, new = (
             ", ".join(f"{p.name}{list(p.free_shape) or ''}" for p in model.program.layout)
             for model in (source, target)
@@ -97,7 +95,9 @@ def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
             )
     declared = Layout(Parameter(x, types[x].shape, True, False) for x in program.parameters)
     chains, length = posterior.sizes["chain"], posterior.sizes["draw"]
-    flat = np.hstack([posterior[x].values.reshape(chains * length, -1) for x in program.parameters])
+    flat = np.hstack(
+        [np.asarray(posterior[x]).reshape(chains * length, -1) for x in program.parameters]
+    )
     inverse = trace(
         lambda row: program.layout.ravel(program.unconstrain(declared.unravel(row))),
         flat[0],
@@ -130,7 +130,9 @@ def _check_level_sets(old: Reduction, new: Reduction, draws: np.ndarray) -> None
         )
 
 
-def _evaluate(target: ReducedTarget, points: np.ndarray) -> tuple[np.ndarray, Values]:
+def _evaluate(
+    target: ReducedTarget, points: np.ndarray
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     cost = sum(x.size for x in jax.tree.leaves(target.density.traced_values.types))
     return Rowwise(_log_area_density, target, target.size, cost * (1 + target.n_rows), 1024)(points)
 
@@ -159,8 +161,9 @@ def _smooth(log_ratios: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
     effective = np.nan_to_num(1 / np.sum(weights**2))
     if not (pareto_k <= _MAX_PARETO_K and effective >= _MIN_EFFECTIVE_DRAWS):
         raise ModelError(
-            f"The weights are unreliable: Pareto k is {float(pareto_k):.2f} (at most {_MAX_PARETO_K}) and "
-            f"they leave {effective:.0f} effective draws (at least {_MIN_EFFECTIVE_DRAWS}). The "
-            "target has mass where the trace has too few draws. Sample the target instead."
+            f"The weights are unreliable: Pareto k is {float(pareto_k):.2f} (the limit is "
+            f"{_MAX_PARETO_K}) and they leave {effective:.0f} effective draws (the least is "
+            f"{_MIN_EFFECTIVE_DRAWS}). The target has mass where the trace has too few draws. "
+            "Sample the target instead."
         )
     return weights, {"pareto_k": float(pareto_k), "ess_fraction": float(effective / len(weights))}

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from coarea.errors import ModelError
 from coarea.frontends.supports import bijector, declare
 from coarea.model.model import Model
-from coarea.model.program import Evaluation, Layout, Program, Values
+from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.quantity import Lookup, evaluate_quantity, unknown_name
 from coarea.model.traced import naming_errors, trace
 
@@ -81,7 +81,7 @@ def from_log_density(
         return {name: bijector(name, support(name, values)).inv(values[name]) for name in shapes}
 
     types = {name: _type(name, shape) for name, shape in shapes.items()}
-    parameters = []
+    parameters: list[Parameter] = []
     trace(
         lambda p: parameters.extend(declare(x, support(x, p), types[x].shape) for x in shapes),
         types,

@@ -1,6 +1,6 @@
 """Factor a constraint Jacobian once, for both projections and the log-determinant."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +39,9 @@ class Frame(NamedTuple):
 class Redundancy(NamedTuple):
     """Describes rows that depend on each other in a way that varies over the set."""
 
-    pivots: Array
+    pivots: Any
     """Any array whose length is the rank: a shape is static under `jit`."""
-    row_sizes: Array
+    row_sizes: Any
     """Typical norm of each row, so that units do not decide which rows lead."""
 
 

@@ -11,11 +11,26 @@ from coarea.geometry.frame import factor
 
 # Distances are in the metric, that is, in posterior standard deviations: no units enter.
 TOLERANCE = 1e-9
-# An iteration that has come this close and then stalls has met the rounding of the residual.
+# Rounding may make the tolerance larger, but not beyond this.
 ROUNDING_LIMIT = 1e-4
 _MAX_ITERATIONS = 40
-# An iteration must shrink a squared error to this share of the best.
+# An iteration must shrink a squared error to this share of the last.
 _PROGRESS = 0.9
+
+
+class Projector(NamedTuple):
+    """The linearisation that a projection works with."""
+
+    normals: Array
+    """(rank, n): the displacements to move along."""
+    solve: Array
+    """(rank, m): maps a residual to multipliers."""
+    weights: Array
+    """(m,): the reciprocal length of each row."""
+
+    def tolerance(self, rounding: Array) -> Array:
+        """For each multiplier, given how much rounding each row of the residual may have."""
+        return TOLERANCE + jnp.minimum(jnp.abs(self.solve) @ rounding, ROUNDING_LIMIT)
 
 
 class Projection(NamedTuple):
@@ -29,75 +44,61 @@ class _Iterate(NamedTuple):
     multipliers: Array
     """The next to try."""
     corrected: Array
-    """The best so far, after its own Newton step."""
+    """The last that were tried, after their Newton step."""
+    error: Array
+    """That step."""
     misfit: Array
-    """The best residual, with rows of unit gradient."""
-    square: Array
-    """Of the Newton step from there."""
-    setbacks: Array
-    count: Array
+    """The residual, with rows of unit gradient."""
+    is_improving: Array
+    iteration: Array
 
 
 def project(
     residual: Callable[[Array], Array],
     start: Array,
-    normals: Array,
-    solve: Array | None,
-    weights: Array,
-    limit: Array | float = ROUNDING_LIMIT,
+    projector: Projector,
+    tolerance: Array,
+    full_newton: bool = False,
 ) -> Projection:
     """Solve residual(start - normalsᵀ λ) = 0 for the Lagrange multipliers λ.
 
-    This is Newton's method with the inverse Jacobian frozen at `solve` and a secant correction
-    (Anderson mixing of depth one); with no `solve`, it is Newton's method in full. It gives up
-    as soon as it gets worse, and puts a stall within `limit` of the solution down to rounding.
-    The outcome is a function of the arguments alone, which is what the reverse check relies on.
+    Unless it is Newton's method in full, the Jacobian stays frozen and a secant makes up for it
+    (Anderson mixing of depth one). It gives up as soon as it makes no progress. The outcome is a
+    function of the arguments alone, which is what the reverse check relies on.
     """
+    normals, solve, weights = projector
 
-    def locate(multipliers: Array) -> Array:
-        return start - multipliers @ normals
-
-    def newton_step(position: Array) -> tuple[Array, Array]:
-        if solve is not None:
+    def newton_step(multipliers: Array) -> tuple[Array, Array]:
+        position = start - multipliers @ normals
+        if not full_newton:
             value = residual(position)
             return value, solve @ value
         value, slope = jax.linearize(residual, position)
         frame = factor(jax.vmap(slope, out_axes=1)(normals))
         return value, frame.solve @ value @ frame.normals
 
-    def unfinished(best: _Iterate) -> Array:
-        # Near the solution a setback may be the secant's fault, so a plain step gets a try.
-        patience = jnp.where(best.square <= limit**2, 2, 1)
-        hopeful = (best.setbacks < patience) & (best.count < _MAX_ITERATIONS)
-        return hopeful & (best.square > TOLERANCE**2)
+    def has_converged(last: _Iterate) -> Array:
+        return jnp.all(jnp.abs(last.error) <= tolerance)
 
-    def iterate(best: _Iterate) -> _Iterate:
-        value, error = newton_step(locate(best.multipliers))
-        misfit = weights * value
+    def iterate(last: _Iterate) -> _Iterate:
+        value, error = newton_step(last.multipliers)
+        misfit, corrected = weights * value, last.multipliers + error
         # Beside nearly dependent rows the step can grow for a while as the residual falls.
-        improved = (misfit @ misfit < _PROGRESS * best.misfit @ best.misfit) | (
-            error @ error < _PROGRESS * best.square
+        is_improving = (misfit @ misfit < _PROGRESS * last.misfit @ last.misfit) | (
+            error @ error < _PROGRESS * last.error @ last.error
         )
-        change = misfit - best.misfit
-        corrected = jnp.where(improved, best.multipliers + error, best.corrected)
-        mix = jnp.where(
-            improved & (best.count > 0) & (solve is not None),
-            change @ misfit / (change @ change),
-            0.0,
-        )
-        return _Iterate(
-            corrected - mix * (corrected - best.corrected),
-            corrected,
-            jnp.where(improved, misfit, best.misfit),
-            jnp.where(improved, error @ error, best.square),
-            jnp.where(improved, 0, best.setbacks + 1),
-            best.count + 1,
-        )
+        change = misfit - last.misfit
+        use_secant = (last.iteration > 0) & (not full_newton)
+        mix = jnp.where(use_secant, change @ misfit / (change @ change), 0.0)
+        multipliers = corrected - mix * (corrected - last.corrected)
+        return _Iterate(multipliers, corrected, error, misfit, is_improving, last.iteration + 1)
 
-    zeros, zero = jnp.zeros(len(normals)), jnp.array(0)
+    zeros, yes = jnp.zeros(len(normals)), jnp.array(True)
     if not len(zeros):
-        return Projection(start, zeros, jnp.array(True))
-    first = _Iterate(zeros, zeros, jnp.zeros_like(weights), jnp.array(jnp.inf), zero, zero)
-    best = lax.while_loop(unfinished, iterate, first)
-    converged = (best.square <= TOLERANCE**2) | (best.setbacks == 2)
-    return Projection(locate(best.corrected), best.corrected, converged)
+        return Projection(start, zeros, yes)
+    last = lax.while_loop(
+        lambda last: last.is_improving & ~has_converged(last) & (last.iteration < _MAX_ITERATIONS),
+        iterate,
+        _Iterate(zeros, zeros, zeros + jnp.inf, jnp.zeros_like(weights), yes, jnp.array(0)),
+    )
+    return Projection(start - last.corrected @ normals, last.corrected, has_converged(last))

@@ -34,6 +34,11 @@ def row_sizes(jacobians: np.ndarray) -> np.ndarray:
     return np.ma.median(np.ma.masked_equal(norms, 0.0), axis=0).filled(1.0)
 
 
+def involved_columns(jacobians: np.ndarray) -> np.ndarray:
+    """The coordinates that some row depends on at some point."""
+    return np.asarray(jacobians.any(axis=(0, 1)))
+
+
 def rank(jacobians: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The rank at each point, with rows measured against `sizes`."""
     return np.sum(np.linalg.svd(jacobians / sizes[..., None], compute_uv=False) > _THRESHOLD, -1)
@@ -57,7 +62,7 @@ def choose_rows(on_set: np.ndarray, nearby: np.ndarray, candidates: np.ndarray) 
     blocks = np.concatenate([on_set, nearby]) / sizes[:, None]
     blocks /= np.linalg.norm(blocks, axis=2).max(axis=1)[:, None, None]
     side_by_side = np.hstack(list(blocks))
-    left, singular_values, _ = np.linalg.svd(np.linalg.qr(side_by_side.T, mode="r").T)
+    left, singular_values, _ = np.linalg.svd(np.transpose(np.linalg.qr(side_by_side.T, mode="r")))
     if np.sum(singular_values > _THRESHOLD) > found:
         return Rows(tuple(candidates.tolist()), Redundancy(np.zeros(found), sizes))
     return Rows(tuple(np.delete(candidates, _last_dependent(left[:, found:])).tolist()))

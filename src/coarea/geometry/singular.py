@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coarea.geometry.feasible import Linearise, descend
-from coarea.geometry.rank import rank, row_sizes
+from coarea.geometry.rank import involved_columns, rank, row_sizes
 
 _APPROACH_STEPS = 12
 _MAX_INVOLVED = 40
@@ -63,7 +63,7 @@ def find_singularity(
 ) -> Singularity | None:
     """Follow the Jacobian's smallest singular value downhill along the set, to zero if it goes."""
     jacobians = linearise(points)[1] * scale
-    involved = jacobians.any(axis=(0, 1))
+    involved = involved_columns(jacobians)
     if not 0 < full_rank < involved.sum() <= _MAX_INVOLVED:
         return None
     approach = _Approach(linearise, scale, row_sizes(jacobians), full_rank)

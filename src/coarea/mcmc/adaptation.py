@@ -1,6 +1,6 @@
 """Tune the step size within the compiled loop, and the metric between its runs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,13 +16,13 @@ class StepSize(NamedTuple):
     Dual averaging would end with a shorter step than asked for, since its iterates never settle.
     """
 
-    log_value: Array
-    count: Array
+    log_value: Any
+    age: Any
 
     def update(self, acceptance: Array, target: Array) -> "StepSize":
-        gain = 2.5 * (self.count + 2.0) ** -0.7
+        gain = 2.5 * (self.age + 2.0) ** -0.7
         log_value = jnp.minimum(self.log_value + gain * (acceptance - target), _MAX_LOG_STEP)
-        return StepSize(log_value, self.count + 1)
+        return StepSize(log_value, self.age + 1)
 
 
 def warmup_windows(warmup: int) -> list[int]:

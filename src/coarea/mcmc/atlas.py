@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from coarea.geometry.feasible import Linearise, equilibrate
+from coarea.geometry.rank import involved_columns
 from coarea.mcmc.jumps import Atlas, Chart
 
 MAX_ENTRIES = 30_000_000
 _MAX_CHARTS = 256
 # Beyond this dimension, several charts cover a curved piece no better than one.
-_MAX_CURVED_DIMENSION = 8
+MAX_CURVED_DIMENSION = 8
 
 
 class Piece(NamedTuple):
@@ -34,9 +35,9 @@ def fit_atlas(
     residuals, jacobians = linearise(scattered)
     row_sizes = np.nanmedian(np.linalg.norm(jacobians * first.scale, axis=2), axis=0)
     samples = np.vstack([piece.draws[:: len(piece.draws) // 4] for piece in pieces])
-    involved = linearise(samples)[1].any(axis=(0, 1)) | (rank == 0)
+    involved = involved_columns(linearise(samples)[1]) | (rank == 0)
     dimension = involved.sum() - rank
-    per_piece = 1 if not 0 < dimension <= _MAX_CURVED_DIMENSION else 16 if dimension < 3 else 32
+    per_piece = 1 if not 0 < dimension <= MAX_CURVED_DIMENSION else 16 if dimension < 3 else 32
     per_piece = max(min(per_piece, min(_MAX_CHARTS, MAX_ENTRIES // size**2) // len(pieces)), 1)
 
     # Flattened, since the masses are rough and a light piece must be proposed too.

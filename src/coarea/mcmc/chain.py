@@ -28,7 +28,7 @@ class Settings(NamedTuple):
 
 
 class State(NamedTuple):
-    position: Array
+    position: Any
     step_size: StepSize
 
 
@@ -45,6 +45,7 @@ class Kernel:
     def __init__(
         self, target: Target, size: int, settings: Settings, atlas: Atlas | None = None
     ) -> None:
+        self.has_jumps = atlas is not None
         self._recipe = target, size, settings
         self._context = on_cpu((target, settings, atlas))
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
@@ -74,7 +75,9 @@ class Chain:
         self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
     ) -> None:
         self.state, self.metric = initial_state(position), Metric.of(scale)
-        self._kernel = kernel
+        self.kernel = kernel
+        self.tuned_draws = np.zeros((0, len(position)))
+        """Those of the last window of warm-up."""
         self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
         self._noise = np.zeros((kernel.capacity, len(position)))
         self._seeds = np.zeros(kernel.capacity, np.uint64)
@@ -89,9 +92,10 @@ class Chain:
                 chunks.append(chunk)
                 yield chunk
             positions, accelerations, _ = (np.concatenate(x) for x in zip(*chunks, strict=True))
+            self.tuned_draws = positions
             self.metric = estimate_metric(self.metric, positions, accelerations)
             # The longer the window, the less its metric moves the step size.
-            step_size = self.state.step_size._replace(count=np.array(length // 10, float))
+            step_size = self.state.step_size._replace(age=np.array(length // 10, float))
             self.state = self.state._replace(step_size=step_size)
         yield from self.advance(iterations - sum(windows), adapt=True)
 
@@ -101,20 +105,20 @@ class Chain:
             self._noise_rng.standard_normal(out=self._noise[:count])
             self._seeds[:count] = self._seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
-            self.state, output = self._kernel(
+            self.state, output = self.kernel(
                 self.metric, self.state, adapt, jumps, self._noise, self._seeds, count
             )
             rows = np.asarray(output).reshape(len(self._noise), -1)[:count].copy()
             chunk = Chunk(*np.hsplit(rows, self._noise.shape[1] * np.array([1, 2])))
             rate = count / max(time.perf_counter() - began, 1e-6)
-            self._chunk_length = int(np.clip(rate * _CHUNK_SECONDS, 1, self._kernel.capacity))
+            self._chunk_length = int(np.clip(rate * _CHUNK_SECONDS, 1, self.kernel.capacity))
             iterations -= count
             yield chunk
 
 
 def initial_state(position: np.ndarray) -> State:
-    step_size = StepSize(np.array(np.log(0.4)), np.zeros(()))  # type: ignore[arg-type]
-    return State(position, step_size)  # type: ignore[arg-type]
+    step_size = StepSize(np.array(np.log(0.4)), np.zeros(()))
+    return State(position, step_size)
 
 
 def _advance(

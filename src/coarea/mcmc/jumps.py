@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from coarea.geometry.frame import half_log_gram
-from coarea.geometry.projection import ROUNDING_LIMIT, project
+from coarea.geometry.projection import ROUNDING_LIMIT, Projector, project
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target, is_on_set
 
@@ -66,13 +66,13 @@ def _change_chart(target: Target, charts: Chart, position: Array, chances: Array
 
     def visit(index: Array) -> tuple[Array, Array, Array]:
         chart = jax.tree.map(lambda field: field[index], charts)
-        solve = None if target.needs_full_newton else chart.solve
+        projector = Projector(chart.normals, chart.solve, chart.weights)
         landing = project(
             target.residual,
             chart.origin + z @ chart.tangents,
-            chart.normals,
-            solve,
-            chart.weights,
+            projector,
+            projector.tolerance(target.rounding),
+            target.needs_full_newton,
         )
         point = landing.position
         _, slope = jax.linearize(target.residual, point)

@@ -5,10 +5,12 @@ from enum import IntEnum
 import jax.numpy as jnp
 from jax import Array
 
-from coarea.geometry.projection import ROUNDING_LIMIT, TOLERANCE, Projection, project
+from coarea.geometry.projection import Projection, Projector, project
 from coarea.mcmc.metric import Metric
 from coarea.mcmc.target import Point, Target, evaluate, is_on_set
 
+# How many tolerances apart two solutions may be and still be the same.
+_SLACK = 30.0
 _STEEPEST = 3.0
 
 
@@ -28,15 +30,15 @@ def rattle(target: Target, metric: Metric, step_size: Array, start: Point) -> tu
     """
 
     def drift(point: Point, velocity: Array) -> tuple[Projection, Array, Array]:
-        free, frame = point.position + metric.push(step_size * velocity), point.frame
-        length = step_size * jnp.linalg.norm(velocity)
-        # However short a step is, rounding must not be able to pass for it.
-        slack = jnp.clip(1e-3 * length, 10 * TOLERANCE, ROUNDING_LIMIT)
-        solve = None if target.needs_full_newton else frame.solve
-        landing = project(target.residual, free, point.normal_moves, solve, frame.weights, slack)
+        free = point.position + metric.push(step_size * velocity)
+        projector = Projector(point.normal_moves, point.frame.solve, point.frame.weights)
+        tolerance = projector.tolerance(target.rounding)
+        landing = project(target.residual, free, projector, tolerance, target.needs_full_newton)
+        slack = _SLACK * jnp.linalg.norm(tolerance)
         # A landing far to the side has left the stretch of the set that the step was on.
-        is_near = jnp.sum(landing.multipliers**2) <= (_STEEPEST * length + slack) ** 2
-        arriving = velocity - rate * (landing.multipliers @ frame.normals)
+        limit = _STEEPEST * step_size * jnp.linalg.norm(velocity) + slack
+        is_near = jnp.sum(landing.multipliers**2) <= limit**2
+        arriving = velocity - rate * (landing.multipliers @ point.frame.normals)
         return landing._replace(converged=landing.converged & is_near), arriving, slack
 
     rate = jnp.where(step_size == 0, 0.0, 1 / step_size)

@@ -1,6 +1,6 @@
 """What the sampler samples, and the one term of it that depends on the metric."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,10 @@ class Target(Protocol):
 
     @property
     def redundancy(self) -> Redundancy | None: ...
+
+    @property
+    def rounding(self) -> Any:
+        """A bound on the rounding error in each row of the residual."""
 
     @property
     def needs_full_newton(self) -> bool:

@@ -63,7 +63,7 @@ class Constraint:
             kind += f" at scale {np.median(self.scale):.6g}"
         return f"{kind}, {self.measure}" + "".join(f", keeping {name}" for name in self.keep)
 
-    def label(self, row: int) -> str:
+    def label(self, row: int | np.integer) -> str:
         return element_label(self.name, self.shape, self.elements[row])
 
     def gap(self, values: Values) -> Array:

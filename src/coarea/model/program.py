@@ -69,7 +69,7 @@ class Layout(tuple[Parameter, ...]):
     def ravel(self, free: Values) -> Array:
         return jnp.concatenate([jnp.ravel(free[parameter.name]) for parameter in self])
 
-    def label(self, coordinate: int) -> str:
+    def label(self, coordinate: int | np.integer) -> str:
         """The name of the parameter, or of its element, that a coordinate stands for."""
         for parameter, where in zip(self, self.slices.values(), strict=True):
             if coordinate < where.stop:
@@ -117,7 +117,7 @@ class Program:
         return self.run.select(lambda run: [run.values[name] for name in sorted(names)]).reads()
 
 
-def element_label(name: str, shape: tuple[int, ...], index: int) -> str:
+def element_label(name: str, shape: tuple[int, ...], index: int | np.integer) -> str:
     if not shape:
         return name
     return f"{name}[{', '.join(str(i) for i in np.unravel_index(index, shape))}]"

@@ -16,18 +16,19 @@ Quantity = str | Callable[[Values], Any]
 """The name of a parameter or derived quantity, or a function of the dict that holds them."""
 
 
+@jax.tree_util.register_pytree_node_class
 class Lookup(dict[str, Array]):
     """The `p` that user functions receive: an unknown name lists the known ones."""
 
     def __missing__(self, name: str) -> Array:
         raise unknown_name(name, self)
 
+    def tree_flatten(self) -> tuple[tuple[Array, ...], tuple[str, ...]]:
+        return tuple(self.values()), tuple(self)
 
-jax.tree_util.register_pytree_node(
-    Lookup,
-    lambda p: (tuple(p.values()), tuple(p)),
-    lambda names, values: Lookup(zip(names, values, strict=True)),
-)
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: tuple[Array, ...]) -> "Lookup":
+        return cls(zip(names, values, strict=True))
 
 
 def unknown_name(name: object, known: Iterable[str]) -> ModelError:

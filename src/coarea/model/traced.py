@@ -137,6 +137,7 @@ def _hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:
             for inner in value if isinstance(value, tuple) else (value,):
                 if isinstance(inner, ClosedJaxpr | Jaxpr):
                     arrays += getattr(inner, "consts", [])
-                    _hash_embedded_arrays(getattr(inner, "jaxpr", inner), digest)
+        for nested in jaxprs_in_params(equation.params):
+            _hash_embedded_arrays(nested, digest)
     for array in arrays:
         digest.update(np.asarray(array).tobytes())

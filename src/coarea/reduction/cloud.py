@@ -111,8 +111,9 @@ def _finite_points(probe: Probe, rng: np.random.Generator, hint: np.ndarray | No
             return found[np.arange(_FITS) % len(found)]
     terms, _ = probe.density.log_terms(rng.uniform(-2, 2, probe.size))  # type: ignore[arg-type]
     faults = [f"{name!r} is {float(x)}" for name, x in terms.items() if not np.isfinite(x)]
+    cause = ", ".join(faults) or "its gradient is not"
     raise ModelError(
-        f"The log density is not finite at any point tried: {', '.join(faults) or 'its gradient is not'}. "
+        f"The log density is not finite at any point tried: {cause}. "
         "Look for NaN in the data, data outside a distribution's support, and bounds that are "
         "not declared; or pass `init`."
     )

@@ -52,7 +52,7 @@ class Density:
     def rows_of(self, constraint: Constraint) -> np.ndarray:
         return self.rows_where([c is constraint for c in self.constraints])
 
-    def row_label(self, row: int) -> str:
+    def row_label(self, row: int | np.integer) -> str:
         for constraint in self.constraints:
             if row < constraint.size:
                 return constraint.label(row)

@@ -15,7 +15,7 @@ from jax import Array
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.frame import factor
 from coarea.geometry.jacobian import linearise
-from coarea.geometry.rank import Rows, choose_rows
+from coarea.geometry.rank import Rows, choose_rows, involved_columns
 from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.traced import trace
@@ -67,7 +67,7 @@ class GaussianBlock:
         self._probe, self._rng = probe, rng
 
         _, jacobians, scales = probe.rows(self._points)
-        self._names = self._parameters_where(jacobians.any(axis=(0, 1))) - self._kept
+        self._names = self._parameters_where(involved_columns(jacobians)) - self._kept
         if not self._names:
             raise self._refusal("it depends on no parameter but those that are kept")
         self._grow_block()
@@ -144,9 +144,10 @@ class GaussianBlock:
         terms, log_jacobians = self._density.log_terms(
             coordinates.at[np.flatnonzero(self._inside)].set(block)
         )
-        return sum(terms[x] for x in sorted(self._terms)) + sum(
+        own = [terms[x] for x in sorted(self._terms)] + [
             log_jacobians[x] for x in sorted(self._names)
-        )
+        ]
+        return sum(own, jnp.zeros(()))
 
     def _gaussian(self, coordinates: Array) -> _Gaussian:
         origin = jnp.zeros(self._inside.sum())

@@ -11,6 +11,7 @@ import numpy as np
 
 from coarea.errors import ImproperError
 from coarea.geometry.feasible import descend, equilibrate
+from coarea.geometry.rank import involved_columns
 from coarea.geometry.singular import Singularity, find_singularity
 from coarea.reduction.landscape import Starts
 
@@ -60,7 +61,7 @@ class Mass:
         }
 
     def _candidates(self, eligible: np.ndarray) -> np.ndarray:
-        """Those with no prior, and then those of the smallest parameters, as hyperparameters are."""
+        """Those with no prior, and then those of small parameters, as hyperparameters are."""
         sizes = self._layout.per_coordinate([np.prod(p.free_shape) for p in self._layout])
         order = np.lexsort([sizes, ~self._landscape.cloud.loose])
         return order[eligible[order]][: self._probe.affordable(_MAX_CANDIDATES, 4)]
@@ -107,7 +108,7 @@ class Mass:
         starts, unbounded = self._starts, ~self._layout.bounded
         loose = self._landscape.cloud.loose & unbounded
         rows = np.union1d(self._rigid, self._landscape.soft)
-        involved = self._landscape.survey.jacobians[:, rows].any(axis=(0, 1))
+        involved = involved_columns(self._landscape.survey.jacobians[:, rows])
         linearise = self._probe.linearise(rows)
         widths = np.tile(starts.scale, (4, 1))
         for index in [

@@ -163,6 +163,18 @@ class Starts:
         on_set, nearby = (probe.rows(x)[1] * self.scale for x in (points, points + nudges))
         return choose_rows(on_set, np.where(np.isfinite(nearby), nearby, on_set), candidates)
 
+    def rounding(self) -> np.ndarray:
+        """A bound for each row, from the size of its inputs and from how ragged it is."""
+        probe, points = self.landscape.probe, self.points[np.arange(8) % len(self.points)]
+        nudges = 1e-7 * self.scale * self.landscape.rng.standard_normal(points.shape)
+        gaps, jacobians, _ = probe.rows(points)
+        ahead, behind = (probe.rows(points + sign * nudges)[0] for sign in (1, -1))
+        # A start on a corner looks ragged, so the worst points do not count.
+        ragged = np.quantile(np.nan_to_num(np.abs(ahead + behind - 2 * gaps)), 0.5, axis=0)
+        inputs = (np.abs(jacobians) @ np.abs(points)[..., None])[..., 0]
+        values = np.concatenate([[], *(c.value for c in self.landscape.density.constraints)])
+        return 10 * ragged + 1e-15 * (np.median(inputs, axis=0) + np.abs(values))
+
     def degeneracy(self) -> Exception | None:
         """The error to raise if the rigid rows have no gradient to follow on their level set."""
         landscape, rigid = self.landscape, self.landscape.rigid

@@ -133,7 +133,8 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     tight = np.union1d(landscape.rigid, np.intersect1d(noisy, landscape.tight))
     is_delicate = redundancy is None and len(landscape.rigid) < len(tight) <= _MAX_NEWTON_ROWS
     is_delicate = is_delicate and starts.choose_rows(tight).redundancy is not None
-    return ReducedTarget(density, rigid, surface, redundancy, lifted, is_delicate)
+    rounding = starts.rounding()[[*rigid.kept, *noisy]]
+    return ReducedTarget(density, rigid, surface, redundancy, rounding, lifted, is_delicate)
 
 
 def _linearise(target: ReducedTarget, position: Array) -> tuple[Array, Array]:

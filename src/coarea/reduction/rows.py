@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from coarea.errors import InfeasibleError, ModelError
+from coarea.geometry.rank import involved_columns
 from coarea.reduction.cloud import Cloud
 from coarea.reduction.probe import Probe
 
@@ -60,7 +61,7 @@ class RowSurvey:
                 continue
             rows = self._density.rows_of(constraint)
             stiffness = self.jacobians[:, rows] / np.abs(self.scales[:, rows, None])
-            stiffness = stiffness[:, :, stiffness.any(axis=(0, 1))]
+            stiffness = stiffness[:, :, involved_columns(stiffness)]
             singular_values = np.quantile(np.linalg.svd(stiffness, compute_uv=False), 0.75, axis=0)
             m, n = stiffness.shape[1:]
             if m > n:

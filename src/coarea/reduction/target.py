@@ -28,6 +28,7 @@ class ReducedTarget:
     rigid: Rows
     surface: Surface | None
     redundancy: Redundancy | None
+    rounding: np.ndarray
     lifted: tuple[bool, ...] = field(metadata={"static": True})
     """For each constraint. A soft constraint that is not lifted is a penalty."""
     needs_full_newton: bool = field(default=False, metadata={"static": True})

@@ -1,7 +1,7 @@
 """Run chains side by side on threads, and collect their draws."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from coarea.compilation import Rowwise
 from coarea.errors import ModelError
 from coarea.mcmc.chain import STATS, Chain
 from coarea.model.program import Program
+
+Report = Callable[[str, int], None]
 
 
 class Draws(NamedTuple):
@@ -37,35 +39,44 @@ def allocate(program: Program, chains: int, draws: int) -> Draws:
     return Draws(values, np.empty((chains, draws)), np.empty((chains, draws, len(STATS))))
 
 
-def run_chains(
-    chains: list[Chain],
-    warmup: int,
-    record: Rowwise,
-    draws: Draws,
-    report: Callable[[str, int], None],
-) -> None:
-    """Fill `draws`. Compiled code releases the GIL, so threads use all cores."""
-    cancelled = Event()
-
-    def run(index: int) -> None:
-        chain, done = chains[index], 0
-        for chunk in chain.warm_up(warmup):
-            if cancelled.is_set():
-                return
+def warm_up(chains: list[Chain], iterations: int, report: Report) -> None:
+    def run(index: int) -> Iterator[None]:
+        for chunk in chains[index].warm_up(iterations):
             report("Warming up", len(chunk.stats))
-        for chunk in chain.advance(draws.stats.shape[1]):
-            if cancelled.is_set():
-                return
+            yield
+
+    _side_by_side(run, len(chains))
+
+
+def collect(chains: list[Chain], record: Rowwise, draws: Draws, report: Report) -> None:
+    """Fill `draws`."""
+
+    def run(index: int) -> Iterator[None]:
+        done = 0
+        for chunk in chains[index].advance(draws.stats.shape[1]):
             where = index, slice(done, done := done + len(chunk.stats))
             values, draws.residuals[where] = record(chunk.positions)
             draws.stats[where] = chunk.stats
             for name, kept in draws.values.items():
                 kept[where] = values[name]
             report("Sampling", len(chunk.stats))
+            yield
 
-    with ThreadPoolExecutor(min(len(chains), cores())) as pool:
+    _side_by_side(run, len(chains))
+
+
+def _side_by_side(run: Callable[[int], Iterator[None]], count: int) -> None:
+    """Compiled code releases the GIL, so threads use all cores. An error or Ctrl-C stops all."""
+    cancelled = Event()
+
+    def exhaust(index: int) -> None:
+        for _ in run(index):
+            if cancelled.is_set():
+                return
+
+    with ThreadPoolExecutor(min(count, cores())) as pool:
         try:
-            list(pool.map(run, range(len(chains))))
+            list(pool.map(exhaust, range(count)))
         finally:
             cancelled.set()
 

@@ -10,8 +10,10 @@ import numpy as np
 from coarea.errors import ModelError
 from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import Linearise, descend
-from coarea.mcmc.atlas import MAX_ENTRIES, Piece, fit_atlas
+from coarea.geometry.rank import involved_columns
+from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece, fit_atlas
 from coarea.mcmc.chain import STATS, Chain, Kernel
+from coarea.mcmc.jumps import Atlas
 from coarea.reduction.reduce import Reduction
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import cores
@@ -19,6 +21,8 @@ from coarea.sampling.chains import cores
 MAX_PIECES = 64
 # Rough masses further below the greatest than this, in nats, are too small to be seen.
 _NEGLIGIBLE = 14.0
+# Means of this many draws hold this share of the variance where about 1 draw in 10 is effective.
+_BATCH, _SLOW = 60, 0.15
 
 
 class Pieces:
@@ -58,6 +62,31 @@ class Pieces:
         draws = [self._landscape.rng.choice(pieces[index].draws) for index in chosen]
         return kernel, np.stack(draws)
 
+    @np.errstate(all="ignore")
+    def bridge_bottlenecks(self, chains: list[Chain]) -> None:
+        """If warm-up was slow to get round a small connected set, let the chains jump along it."""
+        target, landscape = self._reduction.target, self._landscape
+        draws = np.stack([chain.tuned_draws for chain in chains])
+        involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, self._rows]))
+        is_small = 0 < len(involved) + target.n_lifted - target.rank <= MAX_CURVED_DIMENSION
+        if chains[0].kernel.has_jumps or not is_small or draws.shape[1] < 2 * _BATCH:
+            return
+        if target.size**2 > MAX_ENTRIES / 100:
+            return
+        series = draws[:, : draws.shape[1] // _BATCH * _BATCH, involved]
+        means = series.reshape(-1, _BATCH, len(involved)).mean(axis=1)
+        if np.nanmax(means.var(axis=0) / series.var(axis=(0, 1)), initial=0) < _SLOW:
+            return
+        whole = Piece(np.vstack(list(draws)), chains[0].metric.scale, 0.0)
+        kernel = chains[0].kernel.with_atlas(self._atlas([whole]))
+        for chain in chains:
+            chain.kernel = kernel
+
+    def _atlas(self, pieces: list[Piece]) -> Atlas:
+        target, rows = self._reduction.target, self._reduction.linearise
+        reflections = np.array(list(_reflections(target, rows, pieces[0])))
+        return fit_atlas(rows, target.rank, pieces, reflections, self._landscape.rng)
+
     def _connect(self, points: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
         landscape, scale = self._landscape, self._reduction.starts.scale
         rows = landscape.probe.linearise(self._rows)
@@ -90,10 +119,17 @@ class Pieces:
         if not len(points):
             return []
         scale = self._reduction.scale
-        positions = self._reduction.positions(points)
-        chains = [Chain(kernel, x, scale, self._seed.spawn(1)[0]) for x in positions]
+        return self._explore(
+            kernel, [(x, scale) for x in self._reduction.positions(points)], 100, 40
+        )
+
+    def _explore(
+        self, kernel: Kernel, starts: list[tuple[np.ndarray, np.ndarray]], warmup: int, draws: int
+    ) -> list[Piece]:
+        """Run a short chain from each position, with each scale."""
+        chains = [Chain(kernel, *start, self._seed.spawn(1)[0]) for start in starts]
         with ThreadPoolExecutor(cores()) as pool:
-            return list(pool.map(partial(_explore, warmup=100, draws=40), chains))
+            return list(pool.map(partial(_piece_of, warmup=warmup, draws=draws), chains))
 
     def _distinct(self, pieces: list[Piece]) -> list[Piece]:
         """Drop those with no mass to speak of, and those that lead to a heavier one."""
@@ -103,7 +139,7 @@ class Pieces:
         peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
         # A scout may have crossed a bottleneck once, which does not make two pieces one.
         seen: set[int] = set()
-        distinct = []
+        distinct: list[Piece] = []
         for piece, own in zip(pieces, peaks.tolist(), strict=True):
             if not seen.issuperset(own) and (own[-1] not in seen or not distinct):
                 distinct.append(piece)
@@ -115,22 +151,13 @@ class Pieces:
         return np.vstack([x.draws[:: len(x.draws) // count][:count, :size] for x in pieces])
 
     def _with_jumps(self, kernel: Kernel, scouted: list[Piece]) -> Kernel:
-        target = self._reduction.target
-
-        def explore(kernel: Kernel, pieces: list[Piece], warmup: int, draws: int) -> list[Piece]:
-            chains = [Chain(kernel, x.draws[-1], x.scale, self._seed.spawn(1)[0]) for x in pieces]
-            with ThreadPoolExecutor(cores()) as pool:
-                return list(pool.map(partial(_explore, warmup=warmup, draws=draws), chains))
-
-        pieces = explore(kernel, scouted, 150, 1500 if len(scouted) < 8 else 500)
+        ends = [(piece.draws[-1], piece.scale) for piece in scouted]
+        pieces = self._explore(kernel, ends, 150, 1500 if len(scouted) < 8 else 500)
         pieces.sort(key=lambda piece: -piece.log_mass)
-        rows = self._reduction.linearise
-        reflections = np.array(list(_reflections(target, rows, pieces[0])))
-        atlas = fit_atlas(rows, target.rank, pieces, reflections, self._landscape.rng)
-        kernel = kernel.with_atlas(atlas)
+        kernel = kernel.with_atlas(self._atlas(pieces))
 
         # A trial run from each piece must be seen to reach the others.
-        trials = explore(kernel, pieces, 0, 640)
+        trials = self._explore(kernel, [(piece.draws[-1], piece.scale) for piece in pieces], 0, 640)
         groups = np.arange(len(pieces))
         points = np.vstack([self._samples(pieces), self._samples(trials, 16)])
         peaks = self._connect(points, np.append(np.repeat(groups, 4), np.repeat(groups, 16)))
@@ -146,7 +173,7 @@ class Pieces:
         )
 
 
-def _explore(chain: Chain, warmup: int, draws: int) -> Piece:
+def _piece_of(chain: Chain, warmup: int, draws: int) -> Piece:
     """The mass is exp(-energy) times the volume of the metric, as if the piece were Gaussian."""
     deque(chain.warm_up(warmup), maxlen=0)
     positions, _, stats = (np.concatenate(x) for x in zip(*chain.advance(draws), strict=True))

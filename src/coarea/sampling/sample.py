@@ -15,7 +15,7 @@ from coarea.model.model import Model, require_model
 from coarea.reduction.reduce import reduce
 from coarea.reduction.rows import Method
 from coarea.reduction.target import ReducedTarget
-from coarea.sampling.chains import allocate, run_chains
+from coarea.sampling.chains import allocate, collect, warm_up
 from coarea.sampling.diagnostics import diagnose
 from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
@@ -112,7 +112,9 @@ def run(
         kernel = Kernel(target, target.size, settings)
         kernel, starts = pieces.result().prepare(kernel, chains)
         runs = [Chain(kernel, x, scale, seed) for x, seed in zip(starts, chain_seeds, strict=True)]
-        run_chains(runs, warmup, record.result(), result, report)
+        warm_up(runs, warmup, report)
+        pieces.result().bridge_bottlenecks(runs)
+        collect(runs, record.result(), result, report)
 
     scatter, _ = record.result()(starts[0] + scale * rng.standard_normal((4, target.size)))
     problems = list(diagnose(program, result, scatter, isolated=target.rank == target.size))

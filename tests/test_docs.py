@@ -1,0 +1,76 @@
+"""Every example in the README, the manual and examples/ runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from arviz_stats.base import array_stats
+
+import coarea
+from examples import milk
+from tests.support import posterior
+
+matplotlib.use("Agg")
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_and_its_links_lead_somewhere(page):
+    text, namespace = page.read_text(encoding="utf-8"), {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, namespace)
+    for link in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / link).exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("milk", "meets the four benchmarks"),
+        ("trimer", "rigid rods: E[c²] = 0.32"),
+        ("fixman", "matters here"),
+    ],
+)
+def test_an_example_prints_and_saves_its_figure(name, printed, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_milk_estimates_agree_with_elimination():
+    """The constraints are linear in the estimates, so one area of each region can be solved for."""
+    solved = milk.WEIGHTS.argmax(axis=1)
+    free = np.setdiff1d(np.arange(43), solved)
+    direct, error = milk.DATA["direct_est"], milk.DATA["std_error"]
+
+    def estimate(p):
+        rest = (milk.BENCHMARKS - milk.WEIGHTS[:, free] @ p["free"]) / milk.WEIGHTS.max(axis=1)
+        return jnp.zeros(43).at[free].set(p["free"]).at[solved].set(rest)
+
+    def log_density(p):
+        effects = dist.LogNormal(p["m"][milk.REGION], p["s"]).log_prob(p["estimate"]).sum()
+        misfit = jnp.append((p["estimate"] - direct) / error, jnp.append(p["m"], p["s"]))
+        return effects - 0.5 * misfit @ misfit
+
+    eliminated = coarea.from_log_density(
+        log_density,
+        {"s": (), "m": 4, "free": 39},
+        supports=dict.fromkeys(["s", "free"], dist.constraints.positive),
+        derived={"estimate": estimate},
+    )
+    ours, theirs = (
+        posterior(milk.benchmarked_model()),
+        posterior(eliminated, init={"free": direct[free]}),
+    )
+    for name in ("s", "estimate"):
+        first, second = (p[name].reshape(4, 5000, -1).transpose(2, 0, 1) for p in (ours, theirs))
+        errors = np.hypot(array_stats.mcse(first), array_stats.mcse(second))
+        assert (abs((first - second).mean(axis=(1, 2))) < 4 * errors).all()
