@@ -115,7 +115,9 @@ def level_set(
     points = np.stack(list(columns.values()))
     points = points[:, :: -(-points.shape[1] // 4000)]
     defaults: dict[str, Any] = {"s": 5, "alpha": 0.25, "linewidths": 0, "rasterized": True}
-    colour = {} if {"c", "color"} & style.keys() else {"color": _COLOURS["conditional"]}
+    colour: dict[str, Any] = (
+        {} if {"c", "color"} & style.keys() else {"color": _COLOURS["conditional"]}
+    )
     ax.scatter(*points, **defaults | colour | style)
     for axis, label in zip("xyz", columns, strict=False):
         getattr(ax, f"set_{axis}label")(label, parse_math=False)

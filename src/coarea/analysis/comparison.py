@@ -210,7 +210,7 @@ class Comparison(Report):
         change = sum((x.resolved.max(axis=0) for x in shifts if x), np.zeros(len(self.labels)))
         shown = [self.labels[index] for index in np.sort(np.argsort(-change, kind="stable")[:4])]
         table = self.to_dataframe().loc[shown]
-        rounded = table.round({x: 2 for x in table if x.startswith(("bias", "shift"))})
+        rounded = table.round({x: 2 for x in table if x.startswith(("bias", "shift"))}) + 0.0
         return rounded.rename(index={0.0: "rigid"}, level="scale")
 
     def _paragraphs(self) -> list[str]:
@@ -239,7 +239,7 @@ class Comparison(Report):
         where = shift.largest
         return (
             f"the measures differ most in {self._name(where)}, by {abs(shift.sizes[where]):.2f} ± "
-            f"{shift.errors[where]:.2f} posterior sds"
+            f"{shift.errors[where]:.1g} posterior sds"
         )
 
     def _choice(self) -> str:
