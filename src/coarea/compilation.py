@@ -15,7 +15,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from threadpoolctl import ThreadpoolController
 
 # Chains occupy the cores, so one program must not spread over them.
-_ONE_CORE: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}
+_ONE_CORE: dict[str, Any] = {
+    "xla_cpu_multi_thread_eigen": False,
+    # Level 3 takes up to twice as long to compile, and runs no faster.
+    "xla_backend_optimization_level": 2,
+}
 _ONE_KERNEL = _ONE_CORE | {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "small-while-loop-hoisting",
@@ -33,14 +37,11 @@ _LARGE_PRODUCT = 100_000
 _BATCH_BYTES = 2**19
 
 
-def compiled(function: Callable[..., Any], *arguments: Any, hot: bool = True) -> Callable[..., Any]:
-    """The executable of `function` for arguments like these.
-
-    A function that is not `hot` runs so briefly that optimising it would cost more than it saves.
-    """
+def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """The executable of `function` for arguments like these."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
-    return _compile(function, structure, types, hot)
+    return _compile(function, structure, types)
 
 
 def on_cpu(tree: Any) -> Any:
@@ -68,7 +69,7 @@ class Rowwise:
         self._context = on_cpu(context)
         self._batch = int(np.clip(_BATCH_BYTES // (8 * max(cost, 1)), 1, batch))
         rows = np.zeros((self._batch, width))
-        self._executable = compiled(_mapped(function), self._context, rows, hot=False)
+        self._executable = compiled(_mapped(function), self._context, rows)
 
     def __call__(self, rows: np.ndarray) -> Any:
         count = len(rows)
@@ -87,10 +88,9 @@ def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @lru_cache(maxsize=128)
 def _compile(
-    function: Callable[..., Any], structure: Any, types: tuple[Any, ...], hot: bool
+    function: Callable[..., Any], structure: Any, types: tuple[Any, ...]
 ) -> Callable[..., Any]:
     arguments = jax.tree.unflatten(structure, types)
-    effort: dict[str, Any] = {} if hot else {"xla_backend_optimization_level": 1}
     jitted = jax.jit(lambda *arguments: function(*arguments))
     with jax.default_device(jax.devices("cpu")[0]):
         traced = jitted.trace(*arguments)
@@ -99,9 +99,9 @@ def _compile(
             if not _NEEDS_RUNTIME.search(lowered.as_text()):
                 # Other operations that cannot be in a kernel come to light only here.
                 with suppress(jax.errors.JaxRuntimeError):
-                    executable = lowered.compile(_ONE_KERNEL | effort)
+                    executable = lowered.compile(_ONE_KERNEL)
                     return lambda *arguments: executable(*arguments)[1]
-        return traced.lower().compile(_ONE_CORE | effort)
+        return traced.lower().compile(_ONE_CORE)
 
 
 def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> tuple[jax.Array, Any]:

@@ -85,6 +85,18 @@ def test_plates_become_dimensions_and_only_data_is_likelihood():
     assert "observed_data" not in prior.children
 
 
+def test_names_that_a_tree_cannot_hold():
+    def model():
+        numpyro.sample("draw", dist.Normal())
+        with numpyro.handlers.scope(prefix="inner"), numpyro.plate("unit", 2):
+            numpyro.sample("x", dist.Normal())
+
+    model = coarea.from_numpyro(model)
+    trace = coarea.reweight(coarea.sample(model, seed=1), model, model)
+    assert list(trace.posterior.data_vars) == ["draw_", "inner::x"]
+    assert trace.posterior["inner::x"].dims == ("chain", "draw", "inner::unit")
+
+
 def location(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
 

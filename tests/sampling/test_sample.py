@@ -118,6 +118,11 @@ def test_chains_that_disagree_name_the_parameter():
     assert text.count("'b'") == 2
 
 
+def test_a_chain_in_a_mode_with_no_mass_is_recalled():
+    model = coarea.from_log_density(lambda p: 30 * p["b"] - 100 * (p["b"] ** 2 - 1) ** 2, {"b": ()})
+    assert (posterior(model, 1000, init=[{"b": 1}, {"b": -1}], chains=2)["b"] > 0).all()
+
+
 def test_divergences_name_the_parameter():
     def funnel():
         v = numpyro.sample("v", dist.Normal(0, 3))

@@ -9,6 +9,7 @@ from coarea.analysis.report import Report
 from coarea.model.constraint import Measure
 from coarea.model.model import Model
 from coarea.model.program import Program, element_label
+from coarea.sampling.trace import trace_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -49,7 +50,7 @@ class Run(NamedTuple):
     ) -> "Run":
         from arviz_stats.base import array_stats
 
-        arrays = [np.asarray(trace["posterior"][name]) for name in program.parameters]
+        arrays = [np.asarray(trace["posterior"][trace_name(name)]) for name in program.parameters]
         draws = np.concatenate([x.reshape(*x.shape[:2], -1) for x in arrays], axis=2)
         mean, sd = draws.mean(axis=(0, 1)), draws.std(axis=(0, 1))
         standard = np.moveaxis(np.nan_to_num((draws - mean) / sd), -1, 0)
@@ -121,7 +122,7 @@ class Comparison(Report):
         program = self.model.program
         types = program.values.types
         return [
-            element_label(name, types[name].shape, index)
+            element_label(trace_name(name), types[name].shape, index)
             for name in program.parameters
             for index in range(types[name].size)
         ]

@@ -15,7 +15,7 @@ from coarea.model.program import Layout, Parameter, Values
 from coarea.model.traced import Traced, trace
 from coarea.reduction.reduce import Reduction, reduce_in_place
 from coarea.reduction.target import ReducedTarget
-from coarea.sampling.trace import assemble
+from coarea.sampling.trace import assemble, trace_name
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -87,17 +87,16 @@ def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
             f"The trace is not of the source model: it was drawn with constraints that are "
             f"({kinds}), and the source's are ({source.kinds})."
         )
-    for name in program.parameters:
-        if name not in posterior or posterior[name].shape[2:] != types[name].shape:
+    arrays = [np.asarray(posterior.get(trace_name(name))) for name in program.parameters]
+    for name, array in zip(program.parameters, arrays, strict=True):
+        if array.ndim < 2 or array.shape[2:] != types[name].shape:
             raise ModelError(
                 f"The trace is not of the source model: it has no {name!r} of shape "
                 f"{types[name].shape} after the chain and the draw."
             )
     declared = Layout(Parameter(x, types[x].shape, True, False) for x in program.parameters)
-    chains, length = posterior.sizes["chain"], posterior.sizes["draw"]
-    flat = np.hstack(
-        [np.asarray(posterior[x]).reshape(chains * length, -1) for x in program.parameters]
-    )
+    chains, length = arrays[0].shape[:2]
+    flat = np.hstack([array.reshape(chains * length, -1) for array in arrays])
     inverse = trace(
         lambda row: program.layout.ravel(program.unconstrain(declared.unravel(row))),
         flat[0],

@@ -29,10 +29,12 @@ def descend(
     scale: np.ndarray,
     iterations: int = 200,
     tolerance: float = 1e-15,
+    sizes: np.ndarray | None = None,
 ) -> Descent:
     """Levenberg-Marquardt on the residual, by default as far as rounding allows.
 
     Coordinates are measured in `scale` and each row by its gradient, so units play no part.
+    Rows that cannot all be met need fixed `sizes` instead, for this to be least squares.
     """
     points = points.copy()
     residuals, jacobians = linearise(points)
@@ -40,6 +42,8 @@ def descend(
     active = np.flatnonzero(_is_finite(residuals, jacobians))
     for _ in range(iterations):
         rows, weights = equilibrate(jacobians[active] * scale)
+        if sizes is not None:
+            rows, weights = rows / (weights * sizes)[..., None], np.ones_like(weights) / sizes
         distances = residuals[active] * weights
         error = np.linalg.norm(distances, axis=1)
         moving = (error > tolerance) & np.isfinite(error)

@@ -1,7 +1,7 @@
 """Run one chain in chunks of a single compiled program, through warm-up and sampling."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -37,6 +37,10 @@ class Chunk(NamedTuple):
     accelerations: np.ndarray
     stats: np.ndarray
     """One column for each of `STATS`."""
+
+    @classmethod
+    def join(cls, chunks: Iterable["Chunk"]) -> "Chunk":
+        return cls(*map(np.concatenate, zip(*chunks, strict=True)))
 
 
 class Kernel:
@@ -76,8 +80,8 @@ class Chain:
     ) -> None:
         self.state, self.metric = initial_state(position), Metric.of(scale)
         self.kernel = kernel
-        self.tuned_draws = np.zeros((0, len(position)))
-        """Those of the last window of warm-up."""
+        self.recent: Chunk | None = None
+        """The last window of warm-up."""
         self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
         self._noise = np.zeros((kernel.capacity, len(position)))
         self._seeds = np.zeros(kernel.capacity, np.uint64)
@@ -91,13 +95,17 @@ class Chain:
             for chunk in self.advance(length, adapt=True, jumps=False):
                 chunks.append(chunk)
                 yield chunk
-            positions, accelerations, _ = (np.concatenate(x) for x in zip(*chunks, strict=True))
-            self.tuned_draws = positions
-            self.metric = estimate_metric(self.metric, positions, accelerations)
+            self.recent = Chunk.join(chunks)
+            self.metric = estimate_metric(self.metric, *self.recent[:2])
             # The longer the window, the less its metric moves the step size.
             step_size = self.state.step_size._replace(age=np.array(length // 10, float))
             self.state = self.state._replace(step_size=step_size)
         yield from self.advance(iterations - sum(windows), adapt=True)
+
+    def log_mass(self, chunk: Chunk) -> float:
+        """Roughly, of the region that these draws fill, as if it were Gaussian."""
+        energy = chunk.stats[:, STATS.index("energy")].mean()
+        return self.metric.log_volume - np.nan_to_num(energy, nan=np.inf)
 
     def advance(self, iterations: int, adapt: bool = False, jumps: bool = True) -> Iterator[Chunk]:
         while iterations:

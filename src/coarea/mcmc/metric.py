@@ -89,12 +89,23 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     forces *= growth
     norms = np.linalg.norm(forces, axis=1, keepdims=True) + 1e-300
     forces *= np.minimum(1, 1.5 * np.median(norms) / norms)
-    variances, directions = _geometric_mean(draws / growth, forces, rank)
-    if max(variances.max(), 1.0) / min(variances.min(), 1.0) < _WORTHWHILE**2:
+    count = _useful_directions(draws / growth, forces, rank)
+    if not count:
         return Metric.of(scale)
-    outlying = np.abs(np.log(variances))
-    chosen = np.argsort(-outlying)[: min(most, np.sum(outlying > np.log(2.0)))]
+    variances, directions = _geometric_mean(draws / growth, forces, rank)
+    chosen = np.argsort(-np.abs(np.log(variances)))[: min(most, -(-count // _BLOCK) * _BLOCK)]
     return Metric.of(scale, directions[chosen], np.sqrt(variances[chosen]) - 1)
+
+
+def _useful_directions(draws: np.ndarray, forces: np.ndarray, rank: int) -> int:
+    """Fit one half of the draws and judge on the other, or noise would pass for correlation."""
+    half = len(draws) // 2
+    _, directions = _geometric_mean(draws[:half], forces[:half], rank)
+    wide, stiff = (np.var(x[half:] @ directions.T, axis=0) + 1e-6 for x in (draws, forces))
+    log_widths = 0.25 * np.log(wide / stiff)
+    if np.ptp(np.append(log_widths, 0.0)) < np.log(_WORTHWHILE):
+        return 0
+    return int(np.sum(np.abs(log_widths) > 0.5 * np.log(2.0)))
 
 
 def _geometric_mean(

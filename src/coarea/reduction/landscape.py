@@ -57,8 +57,11 @@ class Landscape:
         """Project on the rigid rows and near the tight ones; say where a chain could start."""
         if len(self.tight):
             # A soft constraint need not be met: it may have no solution at all.
-            both = self.probe.linearise(np.union1d(self.rigid, self.tight))
-            near = descend(both, points, scale, 60).points
+            both = np.union1d(self.rigid, self.tight)
+            sizes = row_sizes(self.survey.jacobians)[both] if len(both) > self.probe.size else None
+            if sizes is not None and not len(self.rigid):
+                sizes = self.survey.scales[0, both] * np.median(sizes / self.survey.scales[0, both])
+            near = descend(self.probe.linearise(both), points, scale, 60, sizes=sizes).points
             points = np.where(self._has_density(near)[:, None], near, points)
         descent = descend(self.probe.linearise(self.rigid), points, scale)
         return descent, descent.feasible & self._has_density(descent.points)

@@ -12,7 +12,7 @@ from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import Linearise, descend
 from coarea.geometry.rank import involved_columns
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece, fit_atlas
-from coarea.mcmc.chain import STATS, Chain, Kernel
+from coarea.mcmc.chain import Chain, Chunk, Kernel
 from coarea.mcmc.jumps import Atlas
 from coarea.reduction.reduce import Reduction
 from coarea.reduction.target import ReducedTarget
@@ -66,7 +66,7 @@ class Pieces:
     def bridge_bottlenecks(self, chains: list[Chain]) -> None:
         """If warm-up was slow to get round a small connected set, let the chains jump along it."""
         target, landscape = self._reduction.target, self._landscape
-        draws = np.stack([chain.tuned_draws for chain in chains])
+        draws = np.array([chain.recent.positions if chain.recent else [] for chain in chains])
         involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, self._rows]))
         is_small = 0 < len(involved) + target.n_lifted - target.rank <= MAX_CURVED_DIMENSION
         if chains[0].kernel.has_jumps or not is_small or draws.shape[1] < 2 * _BATCH:
@@ -134,8 +134,8 @@ class Pieces:
     def _distinct(self, pieces: list[Piece]) -> list[Piece]:
         """Drop those with no mass to speak of, and those that lead to a heavier one."""
         pieces = sorted(pieces, key=lambda piece: -piece.log_mass)
-        floor = pieces[0].log_mass - _NEGLIGIBLE - len(pieces[0].scale) / 2
-        pieces = [piece for piece in pieces if piece.log_mass >= floor]
+        masses = np.array([piece.log_mass for piece in pieces])
+        pieces = pieces[: np.sum(~_is_negligible(masses, len(pieces[0].scale)))]
         peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
         # A scout may have crossed a bottleneck once, which does not make two pieces one.
         seen: set[int] = set()
@@ -173,12 +173,25 @@ class Pieces:
         )
 
 
+def recall_strays(chains: list[Chain]) -> None:
+    """Move a chain that warm-up left in a local mode with no mass to where the others are."""
+    masses = np.array([chain.log_mass(chain.recent) if chain.recent else 0.0 for chain in chains])
+    best = chains[np.argmax(masses)]
+    for index in np.flatnonzero(_is_negligible(masses, len(best.metric.scale))):
+        stray = chains[index]
+        stray.state, stray.metric, stray.recent = best.state, best.metric, best.recent
+        deque(stray.advance(50), maxlen=0)
+
+
+def _is_negligible(log_masses: np.ndarray, size: int) -> np.ndarray:
+    """The estimates get rougher with the dimension."""
+    return log_masses < log_masses.max() - _NEGLIGIBLE - size / 2
+
+
 def _piece_of(chain: Chain, warmup: int, draws: int) -> Piece:
-    """The mass is exp(-energy) times the volume of the metric, as if the piece were Gaussian."""
     deque(chain.warm_up(warmup), maxlen=0)
-    positions, _, stats = (np.concatenate(x) for x in zip(*chain.advance(draws), strict=True))
-    energy = np.nan_to_num(stats[:, STATS.index("energy")].mean(), nan=np.inf)
-    return Piece(positions, chain.metric.scale, chain.metric.log_volume - energy)
+    chunk = Chunk.join(chain.advance(draws))
+    return Piece(chunk.positions, chain.metric.scale, chain.log_mass(chunk))
 
 
 def _reflections(target: ReducedTarget, rows: Linearise, piece: Piece) -> Iterator[np.ndarray]:

@@ -18,7 +18,7 @@ from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import allocate, collect, warm_up
 from coarea.sampling.diagnostics import diagnose
 from coarea.sampling.init import Init, read_init
-from coarea.sampling.pieces import Pieces
+from coarea.sampling.pieces import Pieces, recall_strays
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.trace import build_trace
 
@@ -113,6 +113,7 @@ def run(
         kernel, starts = pieces.result().prepare(kernel, chains)
         runs = [Chain(kernel, x, scale, seed) for x, seed in zip(starts, chain_seeds, strict=True)]
         warm_up(runs, warmup, report)
+        recall_strays(runs)
         pieces.result().bridge_bottlenecks(runs)
         collect(runs, record.result(), result, report)
 

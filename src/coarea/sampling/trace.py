@@ -45,8 +45,8 @@ def assemble(
 
     def dataset(arrays: dict[str, np.ndarray], dims: Any, leading: list[str]) -> xarray.Dataset:
         return arviz_base.dict_to_dataset(
-            arrays,
-            dims={name: list(dims[name]) for name in arrays if name in dims},
+            {trace_name(name): array for name, array in arrays.items()},
+            dims={trace_name(x): list(map(trace_name, dims[x])) for x in arrays if x in dims},
             sample_dims=leading,
             attrs=attrs,
             check_conventions=False,
@@ -57,4 +57,9 @@ def assemble(
         groups["sample_stats"] = dataset(stats, {}, ["chain", "draw"])
     if model.has_likelihood and program.observed:
         groups["observed_data"] = dataset(program.observed, program.dims, [])
-    return xarray.DataTree.from_dict(groups)
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
+
+
+def trace_name(name: str) -> str:
+    """A tree keeps "/" for its groups, and "chain" and "draw" for its dimensions."""
+    return f"{name}_" if name in ("chain", "draw") else name.replace("/", "::")
