@@ -94,7 +94,7 @@ def _compile(
     jitted = jax.jit(lambda *arguments: function(*arguments))
     with jax.default_device(jax.devices("cpu")[0]):
         traced = jitted.trace(*arguments)
-        if not any(map(_is_slow_in_kernel, _equations(traced.jaxpr.jaxpr))):
+        if not any(map(_is_slow_in_kernel, equations(traced.jaxpr.jaxpr))):
             lowered = jax.jit(partial(_as_one_kernel, jitted)).lower(*arguments)
             if not _NEEDS_RUNTIME.search(lowered.as_text()):
                 # Other operations that cannot be in a kernel come to light only here.
@@ -124,10 +124,11 @@ def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> tuple[jax.A
     return set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false"), result
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of nested programs too."""
     yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
+        yield from equations(inner)
 
 
 def _is_slow_in_kernel(equation: JaxprEqn) -> bool:

@@ -75,18 +75,19 @@ def marginals(
 
     `scale` is one of the comparison's, or 0 for rigid; the default is the model's own.
     """
-    parameter = parameter or comparison.labels[_most_changed(comparison, None)[1]]
+    most_changed = _most_changed(comparison, None)[1]
+    parameter = parameter or comparison.labels[most_changed]
     if scale is None:
         exists = all(comparison.run(measure).moments for measure in comparison.measures)
         scale = comparison.own_scale or (0.0 if exists else comparison.scales[-1])
-    if scale and scale not in comparison.scales:
-        raise ModelError(f"`scale` must be 0 or one of {comparison.scales}, not {scale!r}.")
     runs: list[Run] = [comparison.run(measure, scale) for measure in comparison.measures]
     draws = {x.measure: _columns(x.trace, [parameter], 1)[parameter] for x in runs if x.trace}
     if not draws:
         raise ModelError(f"There is no rigid distribution to draw. {runs[0].problems[0]}")
     pooled = np.concatenate(list(draws.values()))
-    edges = np.histogram_bin_edges(pooled, 40, tuple(np.quantile(pooled, [0.001, 0.999])))
+    edges = np.linspace(np.quantile(pooled, 0.001), np.quantile(pooled, 0.999), 41)
+    if np.ptp(edges) <= 1e-9 * np.abs(edges).max():
+        raise ModelError(f"{parameter!r} is constant at this scale, so it has no density to draw.")
     ax = _axes(ax)
     for measure, values in draws.items():
         density = np.histogram(values, edges)[0] / np.diff(edges) / len(values)
@@ -141,6 +142,10 @@ def _axes(ax: "Axes | None", projection: str | None = None) -> "Axes":
 
 def _most_changed(comparison: Comparison, parameter: str | None) -> tuple[int, int]:
     """The statistic and the element, among all or of `parameter`."""
+    if not isinstance(comparison, Comparison):
+        raise ModelError(
+            f"This plot takes what `compare` returns, not {type(comparison).__name__}."
+        )
     scale = comparison.scales[0]
     shift = (
         comparison.measure_shift()

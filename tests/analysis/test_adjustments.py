@@ -113,6 +113,8 @@ def test_in_blackjax():
             "'ellipse' maps 2 numbers to 1.*no term.*log_gram.*auxiliary",
         ),
         (coarea.log_jacobian(ellipse, ["x", "y"]), "with `auxiliary` maps 2 numbers to 3"),
+        (coarea.log_jacobian(ellipse, "z"), "'z', which is not an index or key"),
+        (lambda p: coarea.log_jacobian(jnp.sum, [5])(jnp.ones(2)), "5, which is not an index"),
         (coarea.log_gram(lambda p: p["x"] * jnp.ones(3)), "maps 2 numbers to 3"),
     ],
 )

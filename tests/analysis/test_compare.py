@@ -112,6 +112,10 @@ def test_the_plots_show_the_figures(report):
         coarea.plots.level_set(trace, "x")
     with pytest.raises(ModelError, match="Known names: x, y"):
         coarea.plots.convergence(report, "z")
+    with pytest.raises(ModelError, match="takes what `compare` returns"):
+        coarea.plots.marginals(trace, "x")
+    with pytest.raises(ModelError, match="no 'conditional' run at scale 7"):
+        coarea.plots.marginals(report, scale=7)
 
 
 def test_a_level_set_in_space():

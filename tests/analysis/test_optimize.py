@@ -81,6 +81,15 @@ def test_a_flat_mode_has_infinite_sds():
     assert (mode.sds["x"], mode.sds["z"]) == pytest.approx((np.inf, 1))
 
 
+def test_a_mode_on_a_corner():
+    weights = np.array([1.0, 2.0, 3.0])
+    model = coarea.from_log_density(lambda p: -jnp.abs(p["v"] - weights) @ weights, {"v": 3})
+    with pytest.warns(coarea.SamplingWarning, match="not smooth at the mode"):
+        mode = coarea.optimize(model.constrain(lambda p: p["v"].sum(), 7, name="sum"), seed=1)
+    np.testing.assert_allclose(mode.values["v"], [2, 2, 3], atol=1e-6)
+    assert np.isnan([mode.multipliers["sum"], *mode.sds["v"]]).all()
+
+
 def test_a_funnel_has_no_mode():
     def funnel():
         numpyro.sample("b", dist.Normal(0, numpyro.sample("s", dist.HalfNormal())).expand((4,)))

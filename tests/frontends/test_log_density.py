@@ -38,6 +38,7 @@ def test_models_are_immutable():
         ({"supports": {"x": "positive"}}, "support of 'x' must be a NumPyro constraint"),
         ({"supports": {"x": constraints.nonnegative_integer}}, "'x' is discrete"),
         ({"supports": {"x": constraints.corr_cholesky}}, "'x' has too few dimensions"),
+        ({"supports": [constraints.positive]}, "`supports` must be a dict"),
         ({"derived": {"x": jnp.sum}}, "'x' is both"),
         ({"derived": {"z": lambda p: np.exp(p["x"])}}, "cannot trace the derived quantity 'z'"),
         ({"log_prior": lambda p: p["x"]}, r"log_prior returns shape \(2,\)"),

@@ -33,6 +33,8 @@ def model():
         ("gap", {"noise": dist.Normal()}, "'gap' has `noise` but no `scale`"),
         ("gap", {"scale": 1, "noise": dist.Gamma(1)}, "noise of 'gap'.*on the reals"),
         ("gap", {"scale": 1, "noise": "cauchy"}, "noise of 'gap' must be a NumPyro"),
+        ("gap", {"scale": dist.HalfNormal()}, "scale of 'gap' is a distribution"),
+        ("gap", {"keep": True}, "Unknown name True"),
         (3.0, {"name": "three"}, "'three' as a name or a function"),
         (lambda p: 1.0, {"name": "one"}, "'one' depends on no parameter"),
         (lambda p: np.exp(p["x"]), {"name": "e"}, "JAX cannot trace the quantity 'e'"),
@@ -70,6 +72,22 @@ def test_constrain_refuses(model, quantity, options, message):
 def test_sample_refuses(model, options, message):
     with pytest.raises(ModelError, match=message):
         coarea.sample(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("index", "wrong"),
+    [(3, 3), (-4, -4), (np.array([1, 2, 3]), 3), ((..., np.array([[0], [7]])), 7)],
+)
+def test_an_index_out_of_range(index, wrong):
+    message = f"out of range: {wrong}, on an axis of length 3"
+    with pytest.raises(ModelError, match=message):
+        normal(x=3).constrain(lambda p: p["x"][index])
+    with pytest.raises(ModelError, match=message):
+        coarea.from_log_density(lambda p: p["x"][index].sum(), {"x": 3})
+    with pytest.raises(ModelError, match=message):
+        coarea.from_numpyro(
+            lambda: numpyro.factor("f", numpyro.sample("x", dist.Normal(np.zeros(3)))[index])
+        )
 
 
 def test_sample_needs_a_model():

@@ -8,6 +8,7 @@ from scipy import stats
 
 import coarea
 from benchmarks.problems import PROBLEMS
+from coarea.mcmc.chain import Kernel, Settings
 from coarea.reduction.reduce import reduce
 from coarea.sampling.pieces import Pieces
 from tests.support import assert_mean, flat, independent, normal, posterior
@@ -118,6 +119,18 @@ def test_a_deep_valley_on_a_connected_set():
     )
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_jump_in_the_quantity_divides_the_set(seed):
+    model = normal(x=(), y=()).constrain(lambda p: p["y"] - p["x"] - jnp.where(p["x"] > 0, 0.5, 0))
+    right = np.exp(-1 / 16) * stats.norm.sf(0.25 * np.sqrt(2))
+    assert_mean(one_chain(model, 3000, seed=seed)["x"] > 0, right / (right + 0.5), 0.0)
+
+
+def test_roots_decades_apart_with_no_prior():
+    x = one_chain(flat(x=()).constrain(lambda p: (p["x"] - 1) * (p["x"] - 200)))["x"]
+    assert_mean(x > 10, 0.5, 0.0)
+
+
 def test_too_many_pieces_are_refused():
     with pytest.raises(coarea.ModelError, match=r"'signs' has at least \d+ pieces"):
         coarea.sample(flat(x=10).constrain(lambda p: p["x"] ** 2, 1.0, name="signs"), seed=1)
@@ -130,8 +143,8 @@ def test_pieces_that_no_move_links_are_refused():
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_a_connected_set_needs_no_scouts(name):
+def test_a_connected_set_gets_no_jumps(name):
     for seed in range(3):
         reduction = reduce(PROBLEMS[name](), "auto", np.random.default_rng(seed))
-        kernel = object()
-        assert Pieces(reduction, np.random.SeedSequence(seed)).prepare(kernel, 4)[0] is kernel
+        kernel = Kernel(reduction.target, reduction.target.size, Settings(0.9, 8))
+        assert not Pieces(reduction, np.random.SeedSequence(seed)).prepare(kernel, 4)[0].has_jumps

@@ -2,8 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax.experimental.ode import odeint
 from scipy import integrate, stats
 
 import coarea
@@ -146,6 +148,38 @@ REAL, POSITIVE = improper(dist.constraints.real), improper(dist.constraints.posi
 def test_a_parameter_that_nothing_confines(model):
     with pytest.raises(ImproperError, match="Nothing confines 'x'"):
         coarea.sample(model(), seed=1)
+
+
+def test_an_adaptive_solver_is_not_sent_to_extremes():
+    def end(p):
+        return odeint(lambda y, t, k: -k * y, p["a"], jnp.array([0.0, 1.0]), p["k"])[-1]
+
+    model = independent(k=dist.LogNormal(0, 0.3), a=dist.LogNormal(0, 0.3))
+    k = np.linspace(0.01, 4, 4000)
+    weights = stats.lognorm.pdf(k, 0.3) * stats.lognorm.pdf(0.4 * np.exp(k), 0.3) * np.exp(k)
+    assert_mean(posterior(model.constrain(end, 0.4), 1000)["k"], np.average(k, weights=weights))
+
+
+@pytest.mark.filterwarnings("ignore:.*diverged:coarea.SamplingWarning")
+@pytest.mark.parametrize("seed", [1, 6])
+def test_a_mode_against_a_wall(seed):
+    def model():
+        b = numpyro.sample("b", dist.Exponential().expand((2,)))
+        numpyro.sample("y", dist.Uniform(0, b[0]), obs=np.array([1.0, 2.0, 1.5]))
+
+    constrained = coarea.from_numpyro(model).constrain(lambda p: p["b"].sum(), 5.0)
+    assert_mean(posterior(constrained, seed=seed)["b"][..., 0], 20 / 7, 2.5)
+
+
+@pytest.mark.parametrize("mismatch", [1e-8, 1e-6, 5e-6])
+def test_totals_that_agree_only_to_rounding(mismatch):
+    x = posterior(normal(x=(2, 3)).constrain(margins, [0, mismatch, 0, 0, 0]), 1000)["x"]
+    assert_mean(x[..., 0, 0] ** 2, 1 / 3, 0.0)
+
+
+def test_the_sum_of_a_simplex_is_redundant():
+    model = independent(w=dist.Dirichlet(np.ones(2))).constrain(lambda p: p["w"].sum(), 1)
+    assert_mean(posterior(model)["w"][..., 0] ** 2, 1 / 3)
 
 
 def test_a_flat_prior_that_a_constraint_confines():

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -50,7 +51,7 @@ def log_jacobian(fn: Function, auxiliary: Any = None) -> Callable[[Any], Array]:
     keys = auxiliary if isinstance(auxiliary, list | tuple) else [auxiliary]
 
     def padded(x: Any) -> Any:
-        return fn(x), [key(x) if callable(key) else x[key] for key in keys if key is not None]
+        return fn(x), [_spare(x, key) for key in keys if key is not None]
 
     def term(x: Any) -> Array:
         rows = _jacobian(padded, x)
@@ -70,6 +71,16 @@ def log_jacobian(fn: Function, auxiliary: Any = None) -> Callable[[Any], Array]:
         )
 
     return term
+
+
+def _spare(x: Any, key: Any) -> Any:
+    if callable(key):
+        return key(x)
+    try:
+        np.empty(x.shape, bool)[key] if isinstance(x, Array) else x[key]  # JAX would clamp it.
+    except (IndexError, KeyError):
+        raise ModelError(f"`auxiliary` has {key!r}, which is not an index or key of x.") from None
+    return x[key]
 
 
 def _jacobian(fn: Function, x: Any) -> Array:

@@ -25,7 +25,7 @@ from coarea.sampling.sample import check_integer, run, seed_sequence
 # In units of each quantity's spread. The ladder stops early once the bias is small.
 _LADDER = (0.6, 0.3, 0.15, 0.05, 0.015, 0.004)
 _LEAST_RUNGS = 3
-_CHAINS, _WARMUP = 4, 300
+_CHAINS, _WARMUP = 4, 450
 # Draws per chain times the arithmetic of one step: a run takes a fraction of its compile time.
 _WORK_PER_RUN = 2e6
 

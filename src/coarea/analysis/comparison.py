@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from coarea.analysis.report import Report
+from coarea.errors import ModelError
 from coarea.model.constraint import Measure
 from coarea.model.model import Model
 from coarea.model.program import Program, element_label
@@ -128,7 +129,13 @@ class Comparison(Report):
         ]
 
     def run(self, measure: Measure, scale: float = 0.0) -> Run:
-        return next(run for run in self.runs if (run.measure, run.scale) == (measure, scale))
+        for run in self.runs:
+            if (run.measure, run.scale) == (measure, scale):
+                return run
+        raise ModelError(
+            f"There is no {measure!r} run at scale {scale!r}. The measures are {self.measures}, "
+            f"and the scales are 0 (rigid) and {self.scales}."
+        )
 
     @property
     def has_rigid_limit(self) -> bool:

@@ -12,7 +12,7 @@ from jax import Array
 from coarea.analysis.report import Report
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ImproperError, ModelError, SamplingWarning
-from coarea.geometry.ascent import Ascent, Expansion, ascend
+from coarea.geometry.ascent import Ascent, Expansion, ascend, polish
 from coarea.geometry.frame import factor
 from coarea.geometry.jacobian import linearise
 from coarea.model.model import Model, require_model
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MAX_SIZE = 4000
+_MAX_POLISHED = 12
+_CONVERGED = 1e-6
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,10 +115,21 @@ def optimize(
         positions = reduction.positions(reduction.starts.points[:count])
         ascent = ascend(expand, reduction.linearise, positions, problem.scale)
         best = _highest(reduction, ascent)
+        position, is_corner = ascent.points[best], ascent.decrements[best] > _CONVERGED
+        if is_corner and 0 < size - reduction.target.rank <= _MAX_POLISHED:
+            position = polish(expand, reduction.linearise, position, problem.scale)
         scatter = positions[0] + problem.scale * rng.standard_normal((4, size))
-        return _describe(
-            model, problem, ascent.points[best], expand(ascent.points[[best]]), scatter
-        )
+        mode = _describe(model, problem, position, expand(position[None]), scatter)
+    if not is_corner:
+        return mode
+    warnings.warn(
+        "The density is not smooth at the mode, so the sds and multipliers are undefined (NaN), "
+        f"and in over {_MAX_POLISHED} dimensions the values are approximate. Use `sample`.",
+        SamplingWarning,
+        stacklevel=3,
+    )
+    sds, multipliers = jax.tree.map(lambda x: np.full_like(x, np.nan), (mode.sds, mode.multipliers))
+    return replace(mode, sds={name: sds[name] for name in mode.values}, multipliers=multipliers)
 
 
 def _objective(problem: _Problem, position: Array) -> Array:
@@ -176,14 +189,14 @@ def _highest(reduction: Reduction, ascent: Ascent) -> int:
     layout, cloud = reduction.target.density.layout, reduction.starts.landscape.cloud
     drift = np.abs(ascent.points[:, : layout.size] - cloud.centres[0])
     drift /= np.where(layout.bounded, 25.0, 1e10 * cloud.scale)
-    is_mode = (ascent.decrements < 1e-6) | (ascent.is_stopped & (drift.max(axis=1) < 1))
+    is_mode = (ascent.decrements <= _CONVERGED) | (ascent.is_stopped & (drift.max(axis=1) < 1))
     values = np.nan_to_num(ascent.values, nan=-np.inf)
     best, top = np.argmax(np.where(is_mode, values, -np.inf)), np.argmax(values)
     if not is_mode[top] and (not is_mode.any() or values[top] > values[best] + 1e-6):
         problem = (
             f"The density keeps growing as {layout.label(int(np.argmax(drift[top])))!r} runs away"
         )
-        remedy = "Give it a prior that vanishes there, or use `sample`."
+        remedy = "Give it a prior that vanishes there."
         if not is_mode.any():
             raise ImproperError(f"{problem}, so there is no mode. {remedy}")
         warnings.warn(

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 
 from coarea.errors import ModelError
 from coarea.frontends.supports import bijector, declare
+from coarea.model.indices import check_indices
 from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.quantity import Lookup, evaluate_quantity, unknown_name
@@ -43,6 +44,9 @@ def from_log_density(
     log_likelihood
         The log density of the data. `Model.prior` leaves it out.
     """
+    for argument, given in (("supports", supports), ("derived", derived)):
+        if not isinstance(given, Mapping | None):
+            raise ModelError(f"`{argument}` must be a dict by name, not {type(given).__name__}.")
     supports, derived = dict(supports or {}), dict(derived or {})
     if not isinstance(shapes, Mapping) or not shapes:
         raise ModelError("`shapes` must be a dict from each parameter's name to its shape.")
@@ -90,6 +94,7 @@ def from_log_density(
     layout = Layout(parameters)
     likelihood = frozenset(densities) - {"log_prior"}
     traced = trace(run, layout.types, "the model")
+    check_indices(traced, "the model")
     return Model(Program(layout, tuple(derived), traced, unconstrain, likelihood))
 
 

@@ -16,6 +16,7 @@ from numpyro.primitives import Messenger
 
 from coarea.errors import ModelError
 from coarea.frontends.supports import bijector, declare
+from coarea.model.indices import check_indices
 from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
@@ -30,6 +31,8 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
     observed on data the likelihood. Plates become dimensions of the trace.
     """
     what = f"the NumPyro model {getattr(fn, '__name__', fn)!r}"
+    if not callable(fn):
+        raise ModelError(f"`from_numpyro` takes a model function, not {fn!r}.")
     args, kwargs = jax.tree.map(_as_data, (args, kwargs), is_leaf=_is_list_of_floats)
     model = _CheckSites(partial(fn, *args, **kwargs))
 
@@ -76,6 +79,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
     if not layout.size:
         raise ModelError(f"There is nothing to sample: {what} has no unobserved sample site.")
     traced = trace(run, layout.types, what)
+    check_indices(traced, what)
     likelihood = frozenset(
         name
         for name in traced.types.subjects
@@ -94,8 +98,8 @@ class _CheckSites(Messenger):
                 "remove `subsample_size`."
             )
         if site["type"] == "sample" and site["is_observed"]:
-            value = site["value"]
-            site["value"] = np.asarray(value) if isinstance(value, list) else _as_data(value)
+            # Some supports cannot compare NumPy data with bounds that are parameters.
+            site["value"] = jnp.asarray(_as_data(site["value"]))
 
 
 def _is_list_of_floats(argument: Any) -> bool:

@@ -8,8 +8,9 @@ from coarea.geometry.feasible import Linearise, descend, equilibrate, pseudo_sol
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 
-# A chain rarely crosses a valley of the density that is this many nats deep.
-_VALLEY = 5.0
+# A chain rarely crosses a valley of the density that is this many nats deep, and more in
+# higher dimensions, where the density varies more between typical points.
+_VALLEY = 2.5
 _MAX_STEPS = 40
 _ATTEMPTS_PER_ROUND = 3
 _IDLE_ROUNDS = 2
@@ -113,11 +114,15 @@ def _walk(
         aim = points[active] + step * scale
         landed = descend(linearise, aim, scale, iterations=8, tolerance=1e-6)
         turned = np.nan_to_num(landed.jacobians * scale * weights[..., None])
+        # On a smooth stretch the chord is normal to the mean gradient; across a jump it is not.
+        chord = ((landed.points - points[active]) / scale)[..., None]
+        jump = np.abs((rows + turned) @ chord).max(axis=(1, 2), initial=0) / 2
         good = (
             landed.feasible
             & (np.linalg.norm((landed.points - aim) / scale, axis=1) <= length + 1e-5)
             & (distance(landed.points, active) < remaining[active])
             & (log_density(landed.points) >= floors[active])
+            & (jump <= 0.02 * np.minimum(length, 2.0) + 1e-5)
             & _keeps_orientation(rows, turned)
             & ~_on_corner(linearise, landed.points, scale)
         )

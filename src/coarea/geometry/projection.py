@@ -58,12 +58,14 @@ def project(
     start: Array,
     projector: Projector,
     tolerance: Array,
+    reach: Array | float,
     full_newton: bool = False,
 ) -> Projection:
     """Solve residual(start - normalsᵀ λ) = 0 for the Lagrange multipliers λ.
 
     Unless it is Newton's method in full, the Jacobian stays frozen and a secant makes up for it
-    (Anderson mixing of depth one). It gives up as soon as it makes no progress. The outcome is a
+    (Anderson mixing of depth one). It gives up as soon as it makes no progress, or would move
+    beyond `reach`, where the residual may be slow to evaluate. The outcome is a
     function of the arguments alone, which is what the reverse check relies on.
     """
     normals, solve, weights = projector
@@ -91,6 +93,8 @@ def project(
         use_secant = (last.iteration > 0) & (not full_newton)
         mix = jnp.where(use_secant, change @ misfit / (change @ change), 0.0)
         multipliers = corrected - mix * (corrected - last.corrected)
+        if not full_newton:
+            is_improving &= multipliers @ multipliers <= (2 * reach) ** 2
         return _Iterate(multipliers, corrected, error, misfit, is_improving, last.iteration + 1)
 
     zeros, yes = jnp.zeros(len(normals)), jnp.array(True)
@@ -101,4 +105,6 @@ def project(
         iterate,
         _Iterate(zeros, zeros, zeros + jnp.inf, jnp.zeros_like(weights), yes, jnp.array(0)),
     )
-    return Projection(start - last.corrected @ normals, last.corrected, has_converged(last))
+    converged = has_converged(last) & (last.corrected @ last.corrected <= reach**2)
+    multipliers = jnp.where(converged, last.corrected, 0.0)
+    return Projection(start - multipliers @ normals, multipliers, converged)

@@ -23,8 +23,9 @@ STATS = (*Info._fields, "lp", "energy", "step_size")
 
 
 class Settings(NamedTuple):
-    target_accept: float
-    max_halvings: int
+    target_accept: Any
+    max_halvings: Any
+    confined: Any = False
 
 
 class State(NamedTuple):
@@ -64,6 +65,11 @@ class Kernel:
             0,
         )
         self._executable = compiled(_advance, *self._context, *example)
+
+    def confined(self) -> "Kernel":
+        """For exploring one piece of the set. It shares this kernel's executable."""
+        target, size, settings = self._recipe
+        return Kernel(target, size, settings._replace(confined=True))
 
     def with_atlas(self, atlas: Atlas) -> "Kernel":
         return Kernel(*self._recipe, atlas)
@@ -152,9 +158,17 @@ def _advance(
                 position,
             )
         step_size = jnp.exp(state.step_size.log_value)
-        halvings = jnp.asarray(settings.max_halvings)
-        draw, info = nuts(target, metric, step_size, halvings, position, noise[i], seeds[i])
-        tuned = state.step_size.update(info.acceptance_rate, jnp.asarray(settings.target_accept))
+        draw, info = nuts(
+            target,
+            metric,
+            step_size,
+            settings.max_halvings,
+            settings.confined,
+            position,
+            noise[i],
+            seeds[i],
+        )
+        tuned = state.step_size.update(info.acceptance_rate, settings.target_accept)
         stats = jnp.array([*info, draw.log_density, draw.energy, step_size], float)
         row = jnp.concatenate([draw.position, draw.acceleration, stats])
         rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)

@@ -11,6 +11,9 @@ from coarea.geometry.projection import ROUNDING_LIMIT, Projector, project
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target, is_on_set
 
+# How far from its tangent plane a chart looks for the set, in posterior sds.
+_REACH = 10.0
+
 
 class Chart(NamedTuple):
     """Maps z to the point of the set that lies along the normals from origin + z @ tangents.
@@ -72,6 +75,7 @@ def _change_chart(target: Target, charts: Chart, position: Array, chances: Array
             chart.origin + z @ chart.tangents,
             projector,
             projector.tolerance(target.rounding),
+            _REACH,
             target.needs_full_newton,
         )
         point = landing.position

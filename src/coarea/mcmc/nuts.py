@@ -73,12 +73,13 @@ def nuts(
     metric: Metric,
     step_size: Array,
     max_halvings: Array,
+    confined: Array,
     position: Array,
     noise: Array,
     seed: Array,
 ) -> tuple[Draw, Info]:
     """One transition from `position`, given standard normal `noise` and a 64-bit `seed`."""
-    integrator = partial(rattle, target, metric)
+    integrator = partial(rattle, target, metric, confined=confined)
 
     def add_leaf(branch: _Branch) -> _Branch:
         leaf, info = branch.leaf, branch.info

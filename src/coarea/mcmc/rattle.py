@@ -5,7 +5,7 @@ from enum import IntEnum
 import jax.numpy as jnp
 from jax import Array
 
-from coarea.geometry.projection import Projection, Projector, project
+from coarea.geometry.projection import ROUNDING_LIMIT, Projection, Projector, project
 from coarea.mcmc.metric import Metric
 from coarea.mcmc.target import Point, Target, evaluate, is_on_set
 
@@ -23,23 +23,25 @@ class Outcome(IntEnum):
     DIVERGED = 3
 
 
-def rattle(target: Target, metric: Metric, step_size: Array, start: Point) -> tuple[Point, Array]:
+def rattle(
+    target: Target, metric: Metric, step_size: Array, start: Point, confined: Array | bool = False
+) -> tuple[Point, Array]:
     """A RATTLE step with its reverse check; with no constraint, a leapfrog step.
 
-    Returns the new point and an `Outcome`.
+    Returns the new point and an `Outcome`. A `confined` step does not hop across a gap in the set.
     """
 
     def drift(point: Point, velocity: Array) -> tuple[Projection, Array, Array]:
         free = point.position + metric.push(step_size * velocity)
         projector = Projector(point.normal_moves, point.frame.solve, point.frame.weights)
         tolerance = projector.tolerance(target.rounding)
-        landing = project(target.residual, free, projector, tolerance, target.needs_full_newton)
         slack = _SLACK * jnp.linalg.norm(tolerance)
         # A landing far to the side has left the stretch of the set that the step was on.
-        limit = _STEEPEST * step_size * jnp.linalg.norm(velocity) + slack
-        is_near = jnp.sum(landing.multipliers**2) <= limit**2
-        arriving = velocity - rate * (landing.multipliers @ point.frame.normals)
-        return landing._replace(converged=landing.converged & is_near), arriving, slack
+        reach = _STEEPEST * step_size * jnp.linalg.norm(velocity) + ROUNDING_LIMIT
+        landing = project(
+            target.residual, free, projector, tolerance, reach, target.needs_full_newton
+        )
+        return landing, velocity - rate * (landing.multipliers @ point.frame.normals), slack
 
     rate = jnp.where(step_size == 0, 0.0, 1 / step_size)
     forward, arriving, _ = drift(start, start.momentum + 0.5 * step_size * start.force)
@@ -56,6 +58,13 @@ def rattle(target: Target, metric: Metric, step_size: Array, start: Point) -> tu
     backward, returning, slack = drift(end, -velocity)
     miss = step_size**2 * jnp.sum((arriving + returning) ** 2)
     returned = backward.converged & (miss <= slack**2)
+    # A bend displaces both ends of a step to the same side, and a gap to opposite sides.
+    twist = jnp.linalg.norm(forward.multipliers - backward.multipliers)
+    returned &= jnp.logical_not(confined) | (
+        twist <= 0.1 * step_size * jnp.linalg.norm(velocity) + slack
+    )
     outcome = jnp.where(returned, Outcome.OK.value, Outcome.IRREVERSIBLE.value)
+    # A start may be a little off the set, and no step could lead back to it: move it on.
+    end = end._replace(position=jnp.where(step_size == 0, backward.position, end.position))
     arrived = forward.converged & is_on_set(target, end.position)
     return end, jnp.where(arrived, outcome, Outcome.PROJECTION_FAILED.value)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from coarea.errors import ModelError
+from coarea.model.indices import check_indices
 from coarea.model.program import Program, Values, element_label
 from coarea.model.quantity import (
     Quantity,
@@ -115,6 +116,11 @@ def state_constraint(
     whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure, keep)
     log_noise = None if noise is None else _trace_noise(noise, shape, name)
 
+    if hasattr(scale, "log_prob"):
+        raise ModelError(
+            f"The scale of {name!r} is a distribution. Declare it as a parameter of the model, "
+            "and give its name."
+        )
     if isinstance(scale, str) or callable(scale):
         scale = _trace_quantity(program, scale, f"the scale of {name!r}")
         check_broadcast(scale.types.shape, shape, f"The scale of {name!r}")
@@ -161,6 +167,7 @@ def _trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
         program.values.types,
         what,
     )
+    check_indices(traced, what)
     if program.parameters_behind(traced.reads()) and traced.types.dtype.kind != "f":
         raise ModelError(
             f"The dtype of {what} is {traced.types.dtype}, but it must be real and continuous. "

@@ -1,6 +1,6 @@
 """What the user said: a program, and the constraints on it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ class Model:
         scale: Any = None,
         noise: "Distribution | None" = None,
         measure: Measure = "conditional",
-        keep: str | Iterable[str] = (),
+        keep: str | Sequence[str] = (),
         name: str | None = None,
     ) -> "Model":
         """Require a quantity to equal a value, exactly or nearly.
@@ -61,7 +61,7 @@ class Model:
             What messages call this constraint. The default is the quantity's name.
         """
         name = name or self._default_name(quantity)
-        kept = (keep,) if isinstance(keep, str) else tuple(keep or ())
+        kept = tuple(keep) if isinstance(keep, list | tuple | set) else (keep,)
         added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
         return self._with(self.constraints + added)
 

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
+from coarea.compilation import equations
 from coarea.errors import CoareaError, ModelError
 
 
@@ -62,15 +63,25 @@ class Traced:
         """About how many numbers one call computes."""
         return _work(self.code.jaxpr)
 
+    @property
+    def has_open_loop(self) -> bool:
+        """Whether its running time depends on its argument, as an adaptive solver's does."""
+        names = (equation.primitive.name for equation in equations(self.code.jaxpr))
+        return any(name == "while" or name.endswith("callback") for name in names)
+
     def select(self, part: Callable[[Any], Any]) -> "Traced":
         """Only `part` of the result, and only the operations that it needs."""
+        return self.intermediates(
+            part(jax.tree.unflatten(self.code.outputs, self.code.jaxpr.outvars))
+        )
+
+    def intermediates(self, variables: Any) -> "Traced":
+        """The function whose result is this pytree of the program's variables."""
         jaxpr = self.code.jaxpr
-        places = jax.tree.unflatten(self.code.outputs, range(len(jaxpr.outvars)))
-        chosen, outputs = jax.tree.flatten(part(places))
-        results = [jaxpr.outvars[place] for place in chosen]
-        equations, _ = _slice(jaxpr, results)
+        results, outputs = jax.tree.flatten(variables)
+        needed, _ = _slice(jaxpr, results)
         debug_info = jaxpr.debug_info.with_unknown_names()
-        jaxpr = jaxpr.replace(eqns=equations, outvars=results, debug_info=debug_info)
+        jaxpr = jaxpr.replace(eqns=needed, outvars=results, debug_info=debug_info)
         return Traced(self.constants, _Code(jaxpr, self.code.inputs, outputs))
 
     def reads(self) -> set[str]:
@@ -109,12 +120,12 @@ def trace(function: Callable[[Any], Any], example: Any, what: str) -> Traced:
 
 def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
     live = {variable for variable in results if not isinstance(variable, Literal)}
-    equations = []
+    needed = []
     for equation in reversed(jaxpr.eqns):
         if not live.isdisjoint(equation.outvars):
-            equations.append(equation)
+            needed.append(equation)
             live.update(x for x in equation.invars if not isinstance(x, Literal))
-    return equations[::-1], live
+    return needed[::-1], live
 
 
 def _work(jaxpr: Jaxpr) -> float:

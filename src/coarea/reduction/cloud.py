@@ -30,16 +30,16 @@ class Cloud(NamedTuple):
 def fit_cloud(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = None) -> Cloud:
     """Coordinates that only the constraints confine take their width from those."""
     first = Cloud(_finite_points(probe, rng, hint), np.ones(probe.size), np.zeros(probe.size, bool))
-    cloud, flat, runaway = _fit(probe, rng, first)
-    loose = flat | runaway
-    if not loose.any():
-        return cloud
-    cloud = _merged(first, cloud, loose)
-    if probe.n_rows:
-        cloud = _size_by_constraints(probe, rng, cloud)
-    if runaway.any() and not loose.all():
-        # A runaway has dragged the others along.
-        cloud, *_ = _fit(probe, rng, _merged(cloud, first, loose))
+    cloud = first
+    for _ in range(4):
+        cloud, flat, runaway = _fit(probe, rng, _merged(cloud, first, cloud.loose))
+        loose = cloud.loose | flat | runaway
+        if loose.sum() > cloud.loose.sum():
+            cloud = _merged(first, cloud, loose)
+            cloud = _size_by_constraints(probe, rng, cloud) if probe.n_rows else cloud
+        # A runaway drags the others along, so those are fitted again with it held still.
+        if loose.all() or not runaway.any():
+            break
     return cloud
 
 
@@ -63,11 +63,11 @@ def _fit(
         offsets = scale * rng.standard_normal((_PAIRS, *centres.shape))
         points = np.stack([centres + offsets, centres - offsets])
         log_density, gradients = probe.log_density(points.reshape(-1, probe.size))
-        usable = np.isfinite(log_density).reshape(points.shape[:-1]).all(axis=0)
+        finite = np.isfinite(log_density).reshape(points.shape[:-1])
+        usable = finite.all(axis=0)
         ahead, behind = gradients.reshape(points.shape) * scale * ~frozen
         slope = _median((ahead + behind) / 2, usable)
         stiffness = _median(np.abs(ahead - behind) / 2, usable) / _MEDIAN_ABS_NORMAL
-        blind = ~usable.any(axis=0)[:, None]
         level = (slope == 0) & (stiffness == 0)
         flat &= level.all(axis=0)
 
@@ -75,18 +75,19 @@ def _fit(
         reach *= np.where(newton * last_step < 0, 0.3, np.where(np.abs(newton) > reach, 3.0, 1.0))
         reach = np.maximum(reach, 0.1 * scale)
         last_step = np.clip(0.7 * newton, -reach, reach)
-        moved = centres + last_step
+        # Against a region with no density, back away from it; with no room at all, shrink.
+        cramped, room = usable.mean(axis=0)[:, None] < 0.5, finite.mean(axis=(0, 1))[:, None]
+        retreat = np.sum((points - centres) * finite[..., None], axis=(0, 1)) / _PAIRS
+        moved = centres + np.where(cramped, 0.5 * retreat * ~frozen, last_step)
         inside = np.isfinite(probe.log_density(moved)[0])[:, None]
         centres, reach = np.where(inside, moved, centres), np.where(inside, reach, 0.3 * reach)
         growth = np.where(level, 1.0, np.clip(np.maximum(stiffness, 1e-12) ** -0.5, 0.05, 4.0))
-        # Beside a region with no density, the width is that of the room there is.
-        cramped = usable.mean(axis=0)[:, None] < 0.5
-        growth = np.where(cramped, np.minimum(growth, np.where(blind, 0.2, 0.7)), growth)
+        growth = np.where(cramped, np.where(room < 0.4, 0.3, np.minimum(growth, 0.5)), growth)
         scale = scale * np.where(frozen, 1.0, growth)
-        settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale)
+        settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale) & ~cramped
         if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:
             break
-    escaping = (np.abs(newton) > 100 * scale) | (np.abs(centres) + scale > 1e20) | blind
+    escaping = (np.abs(newton) > 30 * scale) | (np.abs(centres) + scale > 1e20) | (room == 0)
     runaway = escaping.mean(axis=0) >= 0.5
     return Cloud(centres, np.exp(np.median(np.log(scale), axis=0)), frozen), flat, runaway & ~flat
 
@@ -122,7 +123,9 @@ def _finite_points(probe: Probe, rng: np.random.Generator, hint: np.ndarray | No
 def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -> Cloud:
     """Make each loose coordinate as wide as it takes to move each constraint to its value."""
     flat, count = cloud.loose, probe.affordable(16, 3)
-    cloud = cloud._replace(centres=np.where(flat, 0.0, cloud.centres))
+    centred = np.where(flat, 0.0, cloud.centres)
+    if np.isfinite(probe.log_density(centred)[0]).all():
+        cloud = cloud._replace(centres=centred)
     gaps, _, scales = probe.rows(cloud._replace(scale=cloud.scale * ~flat).draw(rng, count, 1.0))
     reference = np.nan_to_num(np.median(np.abs(gaps) + np.abs(scales), axis=0), posinf=0.0)
     reference = np.where(reference > 0, reference, np.inf)

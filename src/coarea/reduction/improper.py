@@ -39,9 +39,19 @@ class Mass:
         self._starts, self._rank, self._surface_term = starts, rank, surface_term
         self._landscape = starts.landscape
         self._probe, self._rigid = self._landscape.probe, self._landscape.rigid
-        self._layout = self._landscape.density.layout
+        density = self._landscape.density
+        self._layout = density.layout
+        # An adaptive solver may never return from extreme parameters.
+        parts = (
+            density.traced_values,
+            density.traced_terms,
+            *(c.quantity for c in density.constraints),
+        )
+        self._can_go_far = not any(part.has_open_loop for part in parts)
 
     def divergence(self) -> Divergence | None:
+        if not self._can_go_far:
+            return self._at_node()
         return next(self._at_bounds(), None) or next(self._at_infinity(), None) or self._at_node()
 
     def singularity(self) -> Singularity | None:
@@ -55,7 +65,7 @@ class Mass:
         """The parameters that squeeze others as they approach a bound."""
         return {
             self._layout.label(index).partition("[")[0]
-            for index in self._candidates(self._layout.bounded)
+            for index in self._candidates(self._layout.bounded & self._can_go_far)
             for direction in (-1, 1)
             if any(rates.any() for _, rates in self._funnels(index, direction))
         }

@@ -51,7 +51,11 @@ class Landscape:
     ) -> np.ndarray:
         """Points around the cloud, those from its core first."""
         count = self.probe.affordable(count, count // 8)
-        return self.cloud.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
+        points = self.cloud.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
+        # Where no prior says how far to look, the last third looks over several decades.
+        factors = 10 ** self.rng.uniform(-2, 4, (count // 3, 1))
+        points[count - len(factors) :] *= np.where(self.cloud.loose, factors, 1.0)
+        return points
 
     def settle(self, points: np.ndarray, scale: np.ndarray) -> tuple[Descent, np.ndarray]:
         """Project on the rigid rows and near the tight ones; say where a chain could start."""

@@ -84,9 +84,12 @@ class RowSurvey:
             )
 
     def _check_gradients(self) -> None:
+        has_joint_support = not all(parameter.elementwise for parameter in self._density.layout)
         for constraint in self._density.constraints:
             rows = self._density.rows_of(constraint)
-            if not constraint.has_free_scale and not self.jacobians[:, rows].any():
+            # A support may meet it already, as a simplex does its sum.
+            is_met = has_joint_support and np.abs(self.gaps[:, rows]).max() < 1e-12
+            if not (constraint.has_free_scale or is_met or self.jacobians[:, rows].any()):
                 raise ModelError(
                     f"The quantity {constraint.name!r} depends on no parameter smoothly: its "
                     "gradient is zero at every point tried. Look for rounding, a comparison or "

@@ -53,7 +53,7 @@ def diagnose(
     noise = TOLERANCE * np.nan_to_num(widths, posinf=0) + 1e-15 * np.abs(thinned[0, 0])
     free = np.ptp(thinned, axis=(0, 1)) > 10 * noise
     # Reflections change signs even where nothing else moves.
-    frozen = np.flatnonzero((np.ptp(np.abs(thinned), axis=1) <= 1e-3 * noise).all(axis=1))
+    frozen = np.flatnonzero((np.ptp(np.abs(thinned), axis=1) <= 10 * noise).all(axis=1))
     if len(frozen) and not isolated:
         yield (
             f"Chain {', '.join(map(str, frozen))} is frozen: {program.parameters[0]!r} and all "

@@ -11,6 +11,7 @@ from coarea.errors import ModelError
 from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import Linearise, descend
 from coarea.geometry.rank import involved_columns
+from coarea.geometry.singular import degenerate_row
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece, fit_atlas
 from coarea.mcmc.chain import Chain, Chunk, Kernel
 from coarea.mcmc.jumps import Atlas
@@ -38,7 +39,10 @@ class Pieces:
         if not len(landscape.rigid) + len(landscape.tight):
             return
         both = np.union1d(landscape.rigid, landscape.tight)
-        if descend(landscape.probe.linearise(both), starts.points, starts.scale, 0).feasible.any():
+        rows = landscape.probe.linearise(both)
+        met = starts.points[descend(rows, starts.points, starts.scale, 0).feasible]
+        # Tight rows count as rigid if they have a proper level set to be near.
+        if len(met) and degenerate_row(rows, met, starts.scale, landscape.rng) is None:
             self._rows = both
         self._peaks = self._connect(self._points)
 
@@ -50,7 +54,7 @@ class Pieces:
         if len(np.unique(self._peaks)) == 1:
             return kernel, positions
 
-        pieces, is_stranded = self._survey(kernel)
+        pieces, is_stranded = self._survey(kernel.confined())
         if len(pieces) > 1 or is_stranded:
             kernel = self._with_jumps(kernel, pieces)
         if starts.n_given and not is_stranded:
@@ -138,13 +142,10 @@ class Pieces:
         pieces = pieces[: np.sum(~_is_negligible(masses, len(pieces[0].scale)))]
         peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
         # A scout may have crossed a bottleneck once, which does not make two pieces one.
-        seen: set[int] = set()
-        distinct: list[Piece] = []
-        for piece, own in zip(pieces, peaks.tolist(), strict=True):
-            if not seen.issuperset(own) and (own[-1] not in seen or not distinct):
-                distinct.append(piece)
-                seen.add(own[-1])
-        return distinct
+        distinct: dict[int, Piece] = {}
+        for piece, own in zip(pieces, peaks, strict=True):
+            distinct.setdefault(int(np.bincount(own).argmax()), piece)
+        return list(distinct.values())
 
     def _samples(self, pieces: list[Piece], count: int = 4) -> np.ndarray:
         size = self._points.shape[1]
@@ -152,7 +153,7 @@ class Pieces:
 
     def _with_jumps(self, kernel: Kernel, scouted: list[Piece]) -> Kernel:
         ends = [(piece.draws[-1], piece.scale) for piece in scouted]
-        pieces = self._explore(kernel, ends, 150, 1500 if len(scouted) < 8 else 500)
+        pieces = self._explore(kernel.confined(), ends, 150, 1500 if len(scouted) < 8 else 500)
         pieces.sort(key=lambda piece: -piece.log_mass)
         kernel = kernel.with_atlas(self._atlas(pieces))
 

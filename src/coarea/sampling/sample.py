@@ -118,7 +118,9 @@ def run(
         collect(runs, record.result(), result, report)
 
     scatter, _ = record.result()(starts[0] + scale * rng.standard_normal((4, target.size)))
-    problems = list(diagnose(program, result, scatter, isolated=target.rank == target.size))
+    problems = list(
+        diagnose(program, result, scatter, isolated=target.rank >= target.density.layout.size)
+    )
     constraints = zip(target.density.constraints, target.lifted, strict=True)
     lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
     return build_trace(model, result, {"lifted": lifted}), problems
