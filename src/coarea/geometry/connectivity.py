@@ -8,9 +8,6 @@ from coarea.geometry.feasible import Linearise, descend, equilibrate, pseudo_sol
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 
-# A chain rarely crosses a valley of the density that is this many nats deep, and more in
-# higher dimensions, where the density varies more between typical points.
-_VALLEY = 2.5
 _MAX_STEPS = 40
 _ATTEMPTS_PER_ROUND = 3
 _IDLE_ROUNDS = 2
@@ -21,12 +18,13 @@ def connect(
     log_density: LogDensity,
     points: np.ndarray,
     scale: np.ndarray,
+    valley: float,
     groups: np.ndarray | None = None,
 ) -> np.ndarray:
     """For each point, the index of the highest point that it was shown to be connected to.
 
     Points with equal `groups` count as connected already. A group joins only one higher group
-    at a time, on a path that stays near its own peak, so a point in a valley bridges nothing.
+    at a time, on a path that stays within `valley` of its peak, so low points bridge nothing.
     A walk may fail on a connected set; it never succeeds across a gap.
     """
     count = len(points)
@@ -44,7 +42,7 @@ def connect(
     idle = 0
     while idle < _IDLE_ROUNDS:
         untried[on_corner & (peaks != np.arange(count))] = np.inf
-        floors = heights[peaks] - _VALLEY - np.sqrt(len(scale))
+        floors = np.maximum(heights[peaks] - valley, -1e300)
         allowed = (standing[peaks] < standing[peaks][:, None]) & (heights >= floors[:, None])
         distances = np.where(allowed & (heights >= floors)[:, None], untried, np.inf)
         pairs = np.hstack(

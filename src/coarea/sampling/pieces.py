@@ -20,6 +20,8 @@ from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import cores
 
 MAX_PIECES = 64
+# A chain rarely crosses a valley of the density that is this many nats deep.
+_VALLEY = 2.5
 # Rough masses further below the greatest than this, in nats, are too small to be seen.
 _NEGLIGIBLE = 14.0
 # Means of this many draws hold this share of the variance where about 1 draw in 10 is effective.
@@ -36,14 +38,18 @@ class Pieces:
         self._landscape = landscape = starts.landscape
         self._points, self._rows = starts.points, landscape.rigid
         self._peaks = np.zeros(len(self._points), int)
-        if not len(landscape.rigid) + len(landscape.tight):
-            return
         both = np.union1d(landscape.rigid, landscape.tight)
+        self._involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, both]))
+        if not len(both):
+            return
         rows = landscape.probe.linearise(both)
         met = starts.points[descend(rows, starts.points, starts.scale, 0).feasible]
         # Tight rows count as rigid if they have a proper level set to be near.
         if len(met) and degenerate_row(rows, met, starts.scale, landscape.rng) is None:
             self._rows = both
+        # In many dimensions a straight walk meets valleys that a chain would go round.
+        is_small = len(self._involved) - len(self._rows) <= MAX_CURVED_DIMENSION
+        self._valley = _VALLEY + np.sqrt(landscape.probe.size) if is_small else np.inf
         self._peaks = self._connect(self._points)
 
     @np.errstate(all="ignore")
@@ -69,9 +75,8 @@ class Pieces:
     @np.errstate(all="ignore")
     def bridge_bottlenecks(self, chains: list[Chain]) -> None:
         """If warm-up was slow to get round a small connected set, let the chains jump along it."""
-        target, landscape = self._reduction.target, self._landscape
+        target, involved = self._reduction.target, self._involved
         draws = np.array([chain.recent.positions if chain.recent else [] for chain in chains])
-        involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, self._rows]))
         is_small = 0 < len(involved) + target.n_lifted - target.rank <= MAX_CURVED_DIMENSION
         if chains[0].kernel.has_jumps or not is_small or draws.shape[1] < 2 * _BATCH:
             return
@@ -97,7 +102,9 @@ class Pieces:
         landed = descend(rows, points, scale)
         points = np.where(landed.feasible[:, None], landed.points, points)
         height = partial(landscape.log_penalised, ignored=self._rows)
-        return connect(rows, height, points, scale, groups)
+        # Only a true gap between groups is a reason to refuse.
+        valley = self._valley if groups is None else np.inf
+        return connect(rows, height, points, scale, valley, groups)
 
     def _survey(self, kernel: Kernel) -> tuple[list[Piece], bool]:
         """The pieces that matter, heaviest first, and whether an `init` is in none of them."""
