@@ -11,7 +11,7 @@ from unittest import mock
 from benchmarks.against_mici import time_process
 
 NAMES = ("torus", "curve", "milk")
-CALLS = ("sample", "compare", "check", "optimize")
+CALLS = ("sample", "compare", "check")
 
 
 def run(call, name):
@@ -50,10 +50,8 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         run(*sys.argv[1:])
     else:
-        print(
-            "| problem | `sample`, s | `compare` | `check` | `optimize` | compiled `sample`, s | search |"
-        )
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        print("| problem | `sample`, s | `compare` | `check` | compiled `sample`, s | search |")
+        print("|---|--:|--:|--:|--:|--:|")
         for name in NAMES:
             first, *others = (time_process("-m", "benchmarks.overheads", x, name)[0] for x in CALLS)
             search, second = search_seconds(name)

@@ -122,8 +122,11 @@ def _walk(
             & (log_density(landed.points) >= floors[active])
             & (jump <= 0.02 * np.minimum(length, 2.0) + 1e-5)
             & _keeps_orientation(rows, turned)
-            & ~_on_corner(linearise, landed.points, scale)
         )
+        # On a corner the gradient may be halfway between the faces', so the turn looks mild.
+        turning = np.flatnonzero(good & ~_is_aligned(rows, turned, 0.85))
+        if len(turning):
+            good[turning] = ~_on_corner(linearise, landed.points[turning], scale)
         moved = active[good]
         points[moved], jacobians[moved] = landed.points[good], landed.jacobians[good] * scale
         remaining[moved] = distance(points[moved], moved)
@@ -137,5 +140,8 @@ def _keeps_orientation(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     m, n = before.shape[1:]
     inverse = pseudo_solve(before, np.eye(m)[None], 1e-8)
     change = (after - before) @ inverse if m <= n else inverse @ (after - before)
-    is_smooth = np.sum(before * after, axis=2) >= 0.45 * np.linalg.norm(after, axis=2)
-    return is_smooth.all(axis=1) & (np.linalg.slogdet(np.eye(min(m, n)) + change)[0] > 0)
+    return _is_aligned(before, after, 0.45) & (np.linalg.slogdet(np.eye(min(m, n)) + change)[0] > 0)
+
+
+def _is_aligned(before: np.ndarray, after: np.ndarray, cosine: float) -> np.ndarray:
+    return np.all(np.sum(before * after, axis=2) >= cosine * np.linalg.norm(after, axis=2), axis=1)
