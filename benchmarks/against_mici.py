@@ -20,7 +20,7 @@ SUSTAINED_DRAWS = {
     "sphere": (30_000, 1000),
     "stiefel": (15_000, 1000),
     "curve": (200_000, 2000),
-    "chain": (10_000, 300),
+    "chain": (10_000, 600),
     "milk": (20_000, 800),
 }
 MICI_WARMUP = 300

@@ -23,7 +23,8 @@ class Problem(NamedTuple):
     hessian_product: Callable | None
     """(q, W) to Σ W_ij ∂²c_i / ∂q_j ∂q; None if det G is constant."""
     start: np.ndarray
-    metric: str = "identity"
+    metric: str | np.ndarray = "identity"
+    """A mass matrix; or "identity"; or "diagonal" for an adapted one."""
     parameters: Callable = lambda draws: draws
 
 
@@ -85,6 +86,10 @@ def chain():
     def gradient(q):
         return (coupling @ q.reshape(-1, 3)).ravel()
 
+    # Mici's covariance adapter fails here, so it is given the exact covariance for nothing.
+    correlation = 1 / np.tanh(STIFFNESS) - 1 / STIFFNESS
+    bond_covariance = correlation ** np.abs(np.arange(BONDS)[:, None] - np.arange(BONDS)) / 3
+
     def bonds(q):
         return difference @ q.reshape(-1, 3)
 
@@ -99,7 +104,7 @@ def chain():
         lambda q: (2 * difference[:, :, None] * bonds(q)[:, None]).reshape(BONDS, -1),
         hessian_product,
         np.cumsum(np.eye(3)[np.arange(BONDS) % 3], axis=0).ravel(),
-        "dense",
+        np.kron(difference.T @ np.linalg.inv(bond_covariance) @ difference, np.eye(3)),
     )
 
 
@@ -142,6 +147,7 @@ def run_chain(problem, seed, warmup, draws):
     system = mici.systems.DenseConstrainedEuclideanMetricSystem(
         problem.potential,
         problem.residual,
+        metric=None if isinstance(problem.metric, str) else problem.metric,
         grad_neg_log_dens=problem.gradient,
         jacob_constr=problem.jacobian,
         mhp_constr=lambda q: lambda w: problem.hessian_product(q, w),
@@ -149,11 +155,9 @@ def run_chain(problem, seed, warmup, draws):
     )
     integrator = mici.integrators.ConstrainedLeapfrogIntegrator(system)
     sampler = mici.samplers.DynamicMultinomialHMC(system, integrator, np.random.default_rng(seed))
-    adapters = [mici.adapters.DualAveragingStepSizeAdapter()] + {
-        "identity": [],
-        "diagonal": [mici.adapters.OnlineVarianceMetricAdapter()],
-        "dense": [mici.adapters.OnlineCovarianceMetricAdapter()],
-    }[problem.metric]
+    adapters = [mici.adapters.DualAveragingStepSizeAdapter()]
+    if isinstance(problem.metric, str) and problem.metric == "diagonal":
+        adapters.append(mici.adapters.OnlineVarianceMetricAdapter())
     options = {"display_progress": False, "trace_funcs": [lambda state: {"q": state.pos}]}
     with np.errstate(all="ignore"):
         warm = sampler.sample_chains(warmup, 1, [problem.start], adapters=adapters, **options)

@@ -61,7 +61,7 @@ class Model:
             What messages call this constraint. The default is the quantity's name.
         """
         name = name or self._default_name(quantity)
-        kept = tuple(keep) if isinstance(keep, list | tuple | set) else (keep,)
+        kept = tuple(keep or ()) if isinstance(keep, list | tuple | set | None) else (keep,)
         added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
         return self._with(self.constraints + added)
 
