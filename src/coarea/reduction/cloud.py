@@ -58,6 +58,7 @@ def _fit(
     """
     centres, frozen = start.centres, start.loose
     scale, last_step = start.scale * np.ones_like(centres), np.zeros_like(centres)
+    widest = _widest(probe)
     reach, flat = scale.copy(), np.ones(probe.size, bool)
     for _ in range(_MAX_ITERATIONS):
         offsets = scale * rng.standard_normal((_PAIRS, *centres.shape))
@@ -83,13 +84,20 @@ def _fit(
         centres, reach = np.where(inside, moved, centres), np.where(inside, reach, 0.3 * reach)
         growth = np.where(level, 1.0, np.clip(np.maximum(stiffness, 1e-12) ** -0.5, 0.05, 4.0))
         growth = np.where(cramped, np.where(room < 0.4, 0.3, np.minimum(growth, 0.5)), growth)
-        scale = scale * np.where(frozen, 1.0, growth)
+        growth = np.where(frozen, 1.0, np.minimum(growth, widest / scale))
+        scale = scale * growth
         settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale) & ~cramped
         if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:
             break
     escaping = (np.abs(newton) > 30 * scale) | (np.abs(centres) + scale > 1e20) | (room == 0)
     runaway = escaping.mean(axis=0) >= 0.5
     return Cloud(centres, np.exp(np.median(np.log(scale), axis=0)), frozen), flat, runaway & ~flat
+
+
+def _widest(probe: Probe) -> np.ndarray:
+    """A log or a logit has no units, and overflows if it is spread widely."""
+    layout = probe.density.layout
+    return layout.per_coordinate([4.0 if p.bounded and p.elementwise else np.inf for p in layout])
 
 
 def _median(pairs: np.ndarray, usable: np.ndarray) -> np.ndarray:
@@ -136,7 +144,7 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -
         # Too wide is the safer error, since the spread of the starting points corrects it.
         effect = np.ma.masked_equal(slopes * scale / reference[:, None], 0).min(axis=0).filled(1)
         growth = np.where(np.isfinite(slopes).all(axis=0), np.clip(effect**-0.4, 1e-3, 30.0), 1.0)
-        growth = np.where(flat, growth, 1.0)
+        growth = np.where(flat, np.minimum(growth, _widest(probe) / scale), 1.0)
         scale = scale * growth
         if np.abs(np.log(growth)).max() < 0.4:
             break

@@ -82,7 +82,8 @@ class Mass:
             for direction in (-1, 1):
                 for centre, rates in self._funnels(index, direction):
                     path = np.tile(centre, (len(_DEPTHS), 1))
-                    path[:, index] += direction * _DEPTHS
+                    # A start deep in the other tail must not shorten the way.
+                    path[:, index] = direction * (max(direction * centre[index], 0) + _DEPTHS)
                     widths = self._starts.scale * np.exp(-np.outer(_DEPTHS, rates))
                     if self._diverges(path, index, widths, _DEPTHS):
                         untilted = self._log_mass(path, index, widths)

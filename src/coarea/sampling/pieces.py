@@ -148,11 +148,19 @@ class Pieces:
         masses = np.array([piece.log_mass for piece in pieces])
         pieces = pieces[: np.sum(~_is_negligible(masses, len(pieces[0].scale)))]
         peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
-        # A scout may have crossed a bottleneck once, which does not make two pieces one.
-        distinct: dict[int, Piece] = {}
+        distinct: list[tuple[int, Piece]] = []
         for piece, own in zip(pieces, peaks, strict=True):
-            distinct.setdefault(int(np.bincount(own).argmax()), piece)
-        return list(distinct.values())
+            # A scout may have crossed a bottleneck once, which does not make two pieces one.
+            peak = int(np.bincount(own).argmax())
+            if not any(peak == seen and self._mingle(piece, other) for seen, other in distinct):
+                distinct.append((peak, piece))
+        return [piece for _, piece in distinct]
+
+    def _mingle(self, first: Piece, second: Piece) -> bool:
+        """On a small set, scouts that stay apart show a neck that only a walk gets through."""
+        distances = np.abs(first.draws.mean(axis=0) - second.draws.mean(axis=0))
+        widths = first.draws.std(axis=0) + second.draws.std(axis=0) + 1e-3 * first.scale
+        return bool(np.isinf(self._valley) or (distances < widths)[self._involved].all())
 
     def _samples(self, pieces: list[Piece], count: int = 4) -> np.ndarray:
         size = self._points.shape[1]
