@@ -5,6 +5,7 @@ import numpy as np
 
 import coarea
 from benchmarks.constants import BONDS, CONCENTRATION, CURVE_SCALE, STIFFNESS, TILT
+from coarea.geometry.gram import Dense
 from coarea.geometry.rank import Rows
 from coarea.reduction.density import Density
 from coarea.reduction.target import ReducedTarget
@@ -60,7 +61,7 @@ def soft_log_density(model):
     """The log density of a model whose constraints are all penalties, and its dimension."""
     density = Density.of(model)
     target = ReducedTarget(
-        density, Rows(()), None, None, np.zeros(0), (False,) * len(model.constraints)
+        density, Rows(()), None, Dense(), np.zeros(0), (False,) * len(model.constraints)
     )
     return target.log_density, target.size
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coarea.geometry.frame import Redundancy, factor, half_log_gram
+from coarea.geometry.frame import Redundancy, factor
+from coarea.geometry.gram import half_log_gram
 from coarea.geometry.rank import choose_rows
 
 seeds = st.integers(0, 2**32)

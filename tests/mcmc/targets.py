@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from coarea.geometry.gram import Dense
+from coarea.geometry.metric import Metric
 from coarea.mcmc.chain import STATS, Chain, Kernel, Settings
-from coarea.mcmc.metric import Metric
 
 
 @jax.tree_util.register_static
@@ -18,7 +19,15 @@ class PlainTarget:
     residual: Callable = lambda q: q[:0]
     n_rows: int = 1
     redundancy = None
+    gram = Dense()
     needs_full_newton = False
+
+    def folded(self):
+        return self
+
+    @property
+    def is_flat(self):
+        return not self.n_rows
 
     @property
     def rounding(self):
@@ -38,7 +47,9 @@ TORUS = PlainTarget(lambda q: 0.0, lambda q: (1 - jnp.hypot(q[0], q[1])) ** 2 + 
 
 def dense_metric(mass):
     masses, directions = np.linalg.eigh(mass)
-    metric = Metric.of(np.ones(len(mass)), directions.T, masses**-0.5 - 1)
+    metric = Metric.of(np.ones(len(mass))).changed(
+        np.ones(len(mass)), directions.T, masses**-0.5 - 1
+    )
     return jax.tree.map(jnp.asarray, metric)
 
 

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from coarea.geometry.metric import Metric
 from coarea.mcmc.halving import halving_step
-from coarea.mcmc.metric import Metric
-from coarea.mcmc.rattle import Outcome, rattle
-from coarea.mcmc.target import evaluate
+from coarea.mcmc.rattle import Outcome, Rattle
 from tests.mcmc.targets import SINE, TORUS, PlainTarget, dense_metric
 from tests.support import assert_mean
 
@@ -23,6 +22,7 @@ def height(x):
 
 GRAPH = PlainTarget(lambda q: -0.5 * q @ q, lambda q: (q[2] - height(q)) * jnp.exp(q[:1]))
 METRIC = dense_metric(np.array([[1.0, 0.3, 0.1], [0.3, 2.0, -0.4], [0.1, -0.4, 0.7]]))
+RATTLE = Rattle(GRAPH, METRIC)
 states = st.lists(st.floats(-1.5, 1.5), min_size=4, max_size=4).map(np.array)
 
 
@@ -36,7 +36,7 @@ def embed(state):
     """From canonical coordinates on the graph to a point of phase space."""
     x, tangents = state[:2], chart(state[:2])
     momentum = tangents @ jnp.linalg.solve(tangents.T @ tangents, state[2:])
-    return evaluate(GRAPH, METRIC, jnp.append(x, height(x)))._replace(momentum=momentum)
+    return RATTLE.evaluate(jnp.append(x, height(x)))._replace(momentum=momentum)
 
 
 def canonical(point):
@@ -46,7 +46,7 @@ def canonical(point):
 @jax.jit
 def flow(state, step_size, steps):
     def step(_, carry):
-        point, outcome = rattle(GRAPH, METRIC, step_size, carry[0])
+        point, outcome = RATTLE.step(step_size, carry[0])
         return point, jnp.maximum(outcome, carry[1])
 
     start = embed(state)
@@ -59,7 +59,7 @@ def test_steps_stay_on_the_set_and_reverse(state, step_size):
     there, point, outcome, _ = flow(state, step_size, 5)
     assume(outcome == Outcome.OK)
     assert abs(GRAPH.residual(point.position)[0]) < 1e-8
-    assert abs(point.frame.normals @ point.momentum)[0] < 1e-12
+    assert abs(point.factors.frame.normals @ point.momentum)[0] < 1e-12
     back, _, outcome, _ = flow(there * np.array([1, 1, -1, -1]), step_size, 5)
     assert outcome == Outcome.OK
     np.testing.assert_allclose(back * np.array([1, 1, -1, -1]), state, atol=1e-7)
@@ -89,11 +89,8 @@ def test_error_is_of_second_order():
 
 @cache
 def halved():
-    def integrator(step_size, point):
-        return rattle(GRAPH, METRIC, step_size, point)
-
     def step(state, step_size):
-        step = halving_step(integrator, step_size, jnp.array(6), embed(state))
+        step = halving_step(RATTLE.step, step_size, jnp.array(6), embed(state))
         return canonical(step.end), step.outcome, step.halvings
 
     return jax.jit(step)
@@ -115,9 +112,9 @@ def metropolis(target, starts, iterations, rng):
     @jax.jit
     @jax.vmap
     def move(position, noise, chance):
-        start = evaluate(target, metric, position)
-        start = start._replace(momentum=start.frame.tangent(noise))
-        end, outcome = rattle(target, metric, 1.0, start)
+        start = Rattle(target, metric).evaluate(position)
+        start = start._replace(momentum=start.factors.frame.tangent(noise))
+        end, outcome = Rattle(target, metric).step(1.0, start)
         accept = (outcome == Outcome.OK.value) & (chance < jnp.exp(start.energy - end.energy))
         return jnp.where(accept, end.position, position)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from coarea.errors import ModelError
-from coarea.geometry.frame import half_log_gram
+from coarea.geometry.gram import half_log_gram
 from coarea.geometry.jacobian import linearise
 
 Function = Callable[[Any], Any]

@@ -10,6 +10,7 @@ from jax import Array
 
 from coarea.compilation import Rowwise
 from coarea.geometry.feasible import descend
+from coarea.geometry.gram import Dense
 from coarea.geometry.rank import Rows, choose_rows, involved_columns
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
@@ -126,7 +127,7 @@ class Maps:
         ]
         self._model = replace(with_subjects, constraints=(*constraints, *with_subjects.constraints))
         self._density = Density.of(self._model)
-        self._probe = Probe(self._density)
+        self._probe = Probe(self._density, dense=True)
         self._scale = landscape.cloud.scale
         self._scattered = self._defined(landscape.scatter(64))
         self._on_set = self._scattered if starts is None else self._defined(starts.points)
@@ -144,8 +145,7 @@ class Maps:
         return iter(self._maps)
 
     def _defined(self, points: np.ndarray) -> np.ndarray:
-        gaps, jacobians, _ = self._probe.rows(points)
-        finite = np.isfinite(gaps + jacobians.sum(axis=2)).all(axis=1)
+        finite = self._probe.is_defined(points)
         return points[finite] if finite.any() else points
 
     def _measure(self, constraint: Constraint) -> Map:
@@ -161,7 +161,7 @@ class Maps:
         count = min(len(on_set), len(nearby))
         independent = choose_rows(on_set[:count], nearby[:count], np.arange(len(rows)))
         chosen = Rows(tuple(rows[list(independent.kept)].tolist()), independent.redundancy)
-        surface = Surface(chosen, coupled_parameters(self._program))
+        surface = Surface(chosen, Dense(chosen.redundancy), coupled_parameters(self._program))
         gram = Rowwise(
             _half_log_gram, (surface, self._density), layout.size, len(rows) * layout.size
         )

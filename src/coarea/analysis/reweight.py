@@ -8,8 +8,8 @@ from jax import Array
 
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ModelError
-from coarea.geometry.frame import half_log_gram
-from coarea.geometry.jacobian import linearise
+from coarea.geometry.gram import half_log_gram
+from coarea.geometry.sparse import row_norms
 from coarea.model.model import Model, require_model
 from coarea.model.program import Layout, Parameter, Values
 from coarea.model.traced import Traced, trace
@@ -110,7 +110,7 @@ def _check_level_sets(old: Reduction, new: Reduction, draws: np.ndarray) -> None
     def unmet(reduction: Reduction, points: np.ndarray) -> str | None:
         landscape = reduction.starts.landscape
         gaps, jacobians = landscape.probe.linearise(landscape.rigid)(points)
-        sizes = np.median(np.linalg.norm(jacobians * reduction.starts.scale, axis=2), axis=0)
+        sizes = np.median(row_norms(jacobians * reduction.starts.scale), axis=0)
         rows = landscape.rigid[~(np.abs(gaps) <= 1e-3 * sizes).all(axis=0)]
         return landscape.density.row_label(rows[0]) if len(rows) else None
 
@@ -138,8 +138,8 @@ def _evaluate(
 
 def _log_area_density(target: ReducedTarget, point: Array) -> tuple[Array, Values]:
     """With respect to area on the level set, which both models share."""
-    _, rows = linearise(target.residual, point)
-    log_density = target.log_density(point) - half_log_gram(rows, target.redundancy)
+    rows = target.gram.jacobian(target.residual, point)
+    log_density = target.log_density(point) - half_log_gram(rows, target.gram)
     return log_density, target.density.values(point)
 
 

@@ -138,8 +138,10 @@ def _walk(
 def _keeps_orientation(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """A gap or a singular point turns the normals over, and a corner turns them sharply."""
     m, n = before.shape[1:]
-    inverse = pseudo_solve(before, np.eye(m)[None], 1e-8)
-    change = (after - before) @ inverse if m <= n else inverse @ (after - before)
+    if m <= n:
+        change = (after - before) @ pseudo_solve(before, np.eye(m)[None], 1e-8)
+    else:
+        change = pseudo_solve(before, after - before, 1e-8)
     return _is_aligned(before, after, 0.45) & (np.linalg.slogdet(np.eye(min(m, n)) + change)[0] > 0)
 
 

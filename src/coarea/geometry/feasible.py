@@ -6,15 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from coarea.geometry.projection import ROUNDING_LIMIT
+from coarea.geometry.sparse import Jacobians, SparseJacobians, are_finite, row_norms
+from coarea.geometry.sparse_gram import SparseGram
 
-Linearise = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Linearise = Callable[[np.ndarray], tuple[np.ndarray, Jacobians]]
 """Maps points (k, n) to their residuals (k, m) and Jacobians (k, m, n)."""
 
 
 class Descent(NamedTuple):
     points: np.ndarray
     residuals: np.ndarray
-    jacobians: np.ndarray
+    jacobians: Jacobians
     distances: np.ndarray
     """The first-order distance to each row's level set, in units of `scale`."""
 
@@ -72,20 +74,23 @@ def descend(
     return Descent(points, residuals, jacobians, residuals * equilibrate(jacobians * scale)[1])
 
 
-def _is_finite(residuals: np.ndarray, jacobians: np.ndarray) -> np.ndarray:
-    return np.isfinite(residuals).all(axis=1) & np.isfinite(jacobians).all(axis=(1, 2))
+def _is_finite(residuals: np.ndarray, jacobians: Jacobians) -> np.ndarray:
+    return np.isfinite(residuals).all(axis=1) & are_finite(jacobians)
 
 
-def equilibrate(jacobians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def equilibrate(jacobians: Jacobians) -> tuple[Jacobians, np.ndarray]:
     """Rows of unit length, and the weights that make them so."""
-    weights = 1 / np.maximum(np.linalg.norm(jacobians, axis=2), 1e-150)
+    weights = 1 / np.maximum(row_norms(jacobians), 1e-150)
     return jacobians * weights[..., None], weights
 
 
 def pseudo_solve(
-    rows: np.ndarray, columns: np.ndarray, damping: np.ndarray | float = 1e-12
+    rows: Jacobians, columns: np.ndarray, damping: np.ndarray | float = 1e-12
 ) -> np.ndarray:
     """The damped pseudo-inverse of `rows` times `columns`, solved in the smaller space."""
+    if isinstance(rows, SparseJacobians):
+        grams = map(SparseGram, rows.matrices(), np.broadcast_to(damping, len(rows)))
+        return np.stack([gram.pseudo_solve(x) for gram, x in zip(grams, columns, strict=True)])
     m, n = rows.shape[1:]
     ridge = np.reshape(damping, (-1, 1, 1)) * np.eye(min(m, n))
     if m <= n:

@@ -61,20 +61,6 @@ def factor(jacobian: Array, redundancy: Redundancy | None = None) -> Frame:
     return _gram_schmidt(jacobian, weights)
 
 
-@jax.custom_jvp
-def half_log_gram(jacobian: Array, redundancy: Redundancy | None = None) -> Array:
-    """½ log det J Jᵀ, with a derivative that reuses the factorisation."""
-    return factor(jacobian, redundancy).half_log_det
-
-
-@half_log_gram.defjvp
-def _half_log_gram_jvp(
-    primals: tuple[Array, Redundancy | None], tangents: tuple[Array, Redundancy | None]
-) -> tuple[Array, Array]:
-    frame = factor(*primals)
-    return frame.half_log_det, jnp.vdot(frame.half_log_det_gradient(), tangents[0])
-
-
 def _gram_schmidt(jacobian: Array, weights: Array) -> Frame:
     """Modified Gram-Schmidt on [J, I], which leaves [normals, solve]."""
     m, n = jacobian.shape

@@ -1,6 +1,5 @@
 """Return a point to the level set along fixed normal directions."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from coarea.geometry.frame import factor
+from coarea.geometry.jacobian import Function
 
 # Distances are in the metric, that is, in posterior standard deviations: no units enter.
 TOLERANCE = 1e-9
@@ -21,16 +21,26 @@ _PROGRESS = 0.9
 class Projector(NamedTuple):
     """The linearisation that a projection works with."""
 
-    normals: Array
-    """(rank, n): the displacements to move along."""
-    solve: Array
-    """(rank, m): maps a residual to multipliers."""
+    solve: Function
+    """Maps a residual to multipliers, whose norm is the length of the move."""
+    move: Function
+    """Maps multipliers to a displacement in position."""
+    displacement: Function
+    """Maps them to that displacement in the metric's coordinates."""
     weights: Array
     """(m,): the reciprocal length of each row."""
+    tolerance: Array
+    """For each multiplier."""
 
-    def tolerance(self, rounding: Array) -> Array:
-        """For each multiplier, given how much rounding each row of the residual may have."""
-        return TOLERANCE + jnp.minimum(jnp.abs(self.solve) @ rounding, ROUNDING_LIMIT)
+    @classmethod
+    def along(cls, moves: Array, solve: Array, weights: Array, rounding: Array) -> "Projector":
+        """From matrices, and how much rounding each row of the residual may have."""
+        bound = tolerance(jnp.abs(solve) @ rounding)
+        return cls(lambda x: solve @ x, lambda x: x @ moves, lambda x: x, weights, bound)
+
+
+def tolerance(rounding: Array) -> Array:
+    return TOLERANCE + jnp.minimum(rounding, ROUNDING_LIMIT)
 
 
 class Projection(NamedTuple):
@@ -54,33 +64,32 @@ class _Iterate(NamedTuple):
 
 
 def project(
-    residual: Callable[[Array], Array],
+    residual: Function,
     start: Array,
     projector: Projector,
-    tolerance: Array,
     reach: Array | float,
     full_newton: bool = False,
 ) -> Projection:
-    """Solve residual(start - normalsᵀ λ) = 0 for the Lagrange multipliers λ.
+    """Solve residual(start - move(λ)) = 0 for the Lagrange multipliers λ.
 
     Unless it is Newton's method in full, the Jacobian stays frozen and a secant makes up for it
     (Anderson mixing of depth one). It gives up as soon as it makes no progress, or would move
     beyond `reach`, where the residual may be slow to evaluate. The outcome is a
     function of the arguments alone, which is what the reverse check relies on.
     """
-    normals, solve, weights = projector
+    solve, move, _, weights, bound = projector
 
     def newton_step(multipliers: Array) -> tuple[Array, Array]:
-        position = start - multipliers @ normals
+        position = start - move(multipliers)
         if not full_newton:
             value = residual(position)
-            return value, solve @ value
+            return value, solve(value)
         value, slope = jax.linearize(residual, position)
-        frame = factor(jax.vmap(slope, out_axes=1)(normals))
+        frame = factor(jax.vmap(slope, out_axes=1)(jax.vmap(move)(jnp.eye(len(bound)))))
         return value, frame.solve @ value @ frame.normals
 
     def has_converged(last: _Iterate) -> Array:
-        return jnp.all(jnp.abs(last.error) <= tolerance)
+        return jnp.all(jnp.abs(last.error) <= bound)
 
     def iterate(last: _Iterate) -> _Iterate:
         value, error = newton_step(last.multipliers)
@@ -97,7 +106,7 @@ def project(
             is_improving &= multipliers @ multipliers <= (2 * reach) ** 2
         return _Iterate(multipliers, corrected, error, misfit, is_improving, last.iteration + 1)
 
-    zeros, yes = jnp.zeros(len(normals)), jnp.array(True)
+    zeros, yes = jnp.zeros(len(bound)), jnp.array(True)
     if not len(zeros):
         return Projection(start, zeros, yes)
     last = lax.while_loop(
@@ -107,4 +116,4 @@ def project(
     )
     converged = has_converged(last) & (last.corrected @ last.corrected <= reach**2)
     multipliers = jnp.where(converged, last.corrected, 0.0)
-    return Projection(start - multipliers @ normals, multipliers, converged)
+    return Projection(start - move(multipliers), multipliers, converged)

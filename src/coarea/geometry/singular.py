@@ -6,6 +6,8 @@ import numpy as np
 
 from coarea.geometry.feasible import Linearise, descend
 from coarea.geometry.rank import involved_columns, rank, row_sizes
+from coarea.geometry.sparse import SparseJacobians, are_finite, chosen, row_norms
+from coarea.geometry.sparse_gram import weak_rows
 
 _APPROACH_STEPS = 12
 _MAX_INVOLVED = 40
@@ -35,8 +37,14 @@ def degenerate_row(
 
     on_set = linearise(points)[1] * scale
     nearby = linearise(points + 1e-2 * scale * nudges)[1] * scale
-    nearby = np.where(np.isfinite(nearby), nearby, on_set)
-    sizes = np.maximum(np.linalg.norm(nearby, axis=2), 1e-300)
+    nearby = chosen(are_finite(nearby), nearby, on_set)
+    sizes = np.maximum(row_norms(nearby), 1e-300)
+    if isinstance(on_set, SparseJacobians):
+        if len(vanishing := np.flatnonzero((row_norms(on_set) < 1e-3 * sizes).all(axis=0))):
+            return int(vanishing[0])
+        if len(weak_rows(on_set.matrices()[0])) <= len(weak_rows(nearby.matrices()[0])):
+            return None
+        on_set, nearby = np.asarray(on_set), np.asarray(nearby)
     found = int(rank(on_set, sizes).max())
     left, values, right = np.linalg.svd(on_set / sizes[..., None], full_matrices=False)
     weakest = int(np.argmax(np.abs(left[0, :, -1])))
@@ -92,7 +100,7 @@ class _Approach(NamedTuple):
     rank: int
 
     def jacobians(self, points: np.ndarray) -> np.ndarray:
-        jacobians = self.linearise(points)[1] * self.scale / self.sizes[:, None]
+        jacobians = np.asarray(self.linearise(points)[1]) * self.scale / self.sizes[:, None]
         return np.nan_to_num(jacobians, posinf=0.0, neginf=0.0)
 
     def decompose(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

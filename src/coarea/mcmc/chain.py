@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
+from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import StepSize, warmup_windows
 from coarea.mcmc.halving import select
+from coarea.mcmc.integrator import integrator_for
 from coarea.mcmc.jumps import Atlas, jump
-from coarea.mcmc.metric import Metric, estimate_metric
-from coarea.mcmc.nuts import Info, nuts
+from coarea.mcmc.metric import estimate_metric
+from coarea.mcmc.nuts import MAX_DEPTH, Info, nuts
 from coarea.mcmc.target import Target
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
@@ -51,12 +53,13 @@ class Kernel:
         self, target: Target, size: int, settings: Settings, atlas: Atlas | None = None
     ) -> None:
         self.has_jumps = atlas is not None
+        self.low_rank = target.gram.takes_low_rank
         self._recipe = target, size, settings
         self._context = on_cpu((target, settings, atlas))
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         noise, seeds = np.zeros((self.capacity, size)), np.zeros(self.capacity, np.uint64)
         example = (
-            Metric.of(np.ones(size)),
+            Metric.of(np.ones(size), self.low_rank),
             initial_state(np.ones(size)),
             True,
             True,
@@ -84,7 +87,7 @@ class Chain:
     def __init__(
         self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
     ) -> None:
-        self.state, self.metric = initial_state(position), Metric.of(scale)
+        self.state, self.metric = initial_state(position), Metric.of(scale, kernel.low_rank)
         self.kernel = kernel
         self.recent: Chunk | None = None
         """The last window of warm-up."""
@@ -159,11 +162,10 @@ def _advance(
             )
         step_size = jnp.exp(state.step_size.log_value)
         draw, info = nuts(
-            target,
-            metric,
+            integrator,
             step_size,
             settings.max_halvings,
-            settings.confined,
+            max_depth,
             position,
             noise[i],
             seeds[i],
@@ -174,5 +176,8 @@ def _advance(
         rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)
         return State(draw.position, select(adapt, tuned, state.step_size)), rows
 
+    target = target.folded()
+    integrator = integrator_for(target, metric, settings.confined)
+    max_depth = jnp.array(0 if target.rank == noise.shape[1] else MAX_DEPTH)
     width = 2 * noise.shape[1] + len(STATS)
     return lax.fori_loop(0, count, iterate, (state, jnp.zeros(len(noise) * width)))

@@ -18,7 +18,7 @@ from coarea.mcmc.target import Point
 ENERGY_BAND = 3.0
 
 Tree = TypeVar("Tree")
-Integrator = Callable[[Array, Point], tuple[Point, Array]]
+Advance = Callable[[Array, Point], tuple[Point, Array]]
 
 
 class Step(NamedTuple):
@@ -42,9 +42,7 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: lax.select(condition, a, b), chosen, otherwise)
 
 
-def halving_step(
-    integrator: Integrator, step_size: Array, max_halvings: Array, start: Point
-) -> Step:
+def halving_step(integrator: Advance, step_size: Array, max_halvings: Array, start: Point) -> Step:
     """Advance by `step_size`, halving the substep up to `max_halvings` times."""
 
     def divide(anchor: Point, level: Array) -> tuple[Point, Array, Array, Array]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from coarea.geometry.frame import half_log_gram
+from coarea.geometry.gram import Dense, half_log_gram
 from coarea.geometry.projection import ROUNDING_LIMIT, Projector, project
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target, is_on_set
@@ -69,12 +69,11 @@ def _change_chart(target: Target, charts: Chart, position: Array, chances: Array
 
     def visit(index: Array) -> tuple[Array, Array, Array]:
         chart = jax.tree.map(lambda field: field[index], charts)
-        projector = Projector(chart.normals, chart.solve, chart.weights)
+        projector = Projector.along(chart.normals, chart.solve, chart.weights, target.rounding)
         landing = project(
             target.residual,
             chart.origin + z @ chart.tangents,
             projector,
-            projector.tolerance(target.rounding),
             _REACH,
             target.needs_full_newton,
         )
@@ -83,7 +82,7 @@ def _change_chart(target: Target, charts: Chart, position: Array, chances: Array
         across = jax.vmap(slope, out_axes=1)(chart.normals)
         offsets, log_shares = standardise(point)
         log_mass = target.log_density(point) + chart.log_volume
-        log_mass -= half_log_gram(across, target.redundancy)
+        log_mass -= half_log_gram(across, Dense(target.redundancy))
         log_mass += log_shares[index] - chart.log_weight
         arrived = landing.converged & is_on_set(target, point) & jnp.isfinite(log_mass)
         return point, jnp.where(arrived, log_mass, jnp.nan), offsets[index]

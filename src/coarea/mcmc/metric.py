@@ -1,66 +1,13 @@
-"""The metric, as a linear change of coordinates, and how warm-up estimates it."""
-
-from functools import reduce
-from typing import Any, NamedTuple
+"""How warm-up estimates the metric."""
 
 import numpy as np
-from jax import lax
 
-# Directions cost time in every step, so they are applied in blocks, as many as are in use.
-_BLOCK, _MAX_BLOCKS = 8, 6
-# They pay where they shorten an orbit by about this factor.
+from coarea.geometry.metric import BLOCK, Metric
+
+# Directions pay where they shorten an orbit by about this factor.
 _WORTHWHILE = 2.5
 # A quantile, and the mean of a squared standard normal that is clipped there.
 _CLIP, _CLIPPED_NORMAL = 0.7, 0.54
-
-
-class Metric(NamedTuple):
-    """position = A x, where x has unit mass: A = diag(scale) (I + Uᵀ diag(stretch) U).
-
-    So the inverse mass matrix is A Aᵀ: diagonal, with a correction of low rank.
-    """
-
-    scale: Any
-    directions: Any
-    """U, in blocks of rows that are orthonormal or zero."""
-    stretch: Any
-    n_blocks: Any
-
-    @classmethod
-    def of(cls, scale: np.ndarray, directions: Any = (), stretch: Any = ()) -> "Metric":
-        size, count = len(scale), len(stretch)
-        shape = min(-(-size // _BLOCK), _MAX_BLOCKS), min(size, _BLOCK)
-        metric = cls(
-            scale, np.zeros((*shape, size)), np.zeros(shape), np.array(-(-count // _BLOCK))
-        )
-        metric.directions.reshape(-1, size)[:count] = np.reshape(directions, (count, size))
-        metric.stretch.reshape(-1)[:count] = stretch
-        return metric
-
-    @property
-    def log_volume(self) -> float:
-        return np.log(self.scale).sum() + np.log1p(self.stretch).sum()
-
-    def push(self, vectors: Any) -> Any:
-        """Displacements in x, as rows, to displacements in position."""
-        return self.scale * self._stretch(vectors)
-
-    def pull(self, gradients: Any) -> Any:
-        """Gradients in position, as rows, to gradients in x."""
-        return self._stretch(self.scale * gradients)
-
-    def gradients(self, forces: np.ndarray) -> np.ndarray:
-        """The inverse of `pull`."""
-        return self._replace(stretch=1 / (1 + self.stretch) - 1)._stretch(forces) / self.scale
-
-    def _stretch(self, rows: Any) -> Any:
-        def along(block: Any, rows: Any) -> Any:
-            directions = self.directions[block]
-            return rows + (rows @ directions.T * self.stretch[block]) @ directions
-
-        if isinstance(rows, np.ndarray):
-            return reduce(lambda rows, block: along(block, rows), range(self.n_blocks), rows)
-        return lax.fori_loop(0, self.n_blocks, along, rows)
 
 
 def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.ndarray) -> Metric:
@@ -71,9 +18,9 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     curvature counts as a wall, and a direction that a constraint forbids counts as nothing.
     """
     draws = (positions - positions.mean(axis=0)) / metric.scale
-    forces = metric.gradients(accelerations) * metric.scale
+    forces = metric.inverse().push(accelerations) * metric.scale
     if not np.ptp(positions, axis=0).any():
-        return Metric.of(metric.scale / np.maximum(np.abs(forces).max(axis=0), 1.0))
+        return metric.changed(metric.scale / np.maximum(np.abs(forces).max(axis=0), 1.0))
     forces -= forces.mean(axis=0)
     # Halving copes with a few sharp bends, so they must not set the scale everywhere.
     squares = forces**2
@@ -85,16 +32,16 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
 
     rank = min(most, len(draws) // 5)
     if rank < min(len(scale), 6):
-        return Metric.of(scale)
+        return metric.changed(scale)
     forces *= growth
     norms = np.linalg.norm(forces, axis=1, keepdims=True) + 1e-300
     forces *= np.minimum(1, 1.5 * np.median(norms) / norms)
     count = _useful_directions(draws / growth, forces, rank)
     if not count:
-        return Metric.of(scale)
+        return metric.changed(scale)
     variances, directions = _geometric_mean(draws / growth, forces, rank)
-    chosen = np.argsort(-np.abs(np.log(variances)))[: min(most, -(-count // _BLOCK) * _BLOCK)]
-    return Metric.of(scale, directions[chosen], np.sqrt(variances[chosen]) - 1)
+    chosen = np.argsort(-np.abs(np.log(variances)))[: min(most, -(-count // BLOCK) * BLOCK)]
+    return metric.changed(scale, directions[chosen], np.sqrt(variances[chosen]) - 1)
 
 
 def _useful_directions(draws: np.ndarray, forces: np.ndarray, rank: int) -> int:

@@ -4,17 +4,16 @@ Leaf 0 is the start, and leaves 2^j to 2^(j+1) - 1 are the subtree of doubling j
 keep their momentum pointing outwards, so time only ever runs forwards.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from coarea.mcmc.halving import halving_step, select
-from coarea.mcmc.metric import Metric
+from coarea.mcmc.integrator import Integrator
 from coarea.mcmc.randomness import uniform
-from coarea.mcmc.rattle import Outcome, rattle
-from coarea.mcmc.target import Point, Target
+from coarea.mcmc.rattle import Outcome
+from coarea.mcmc.target import Point
 
 MAX_DEPTH = 10
 _DIVERGENCE = 1000.0
@@ -69,25 +68,22 @@ class _Tree(NamedTuple):
 
 
 def nuts(
-    target: Target,
-    metric: Metric,
+    integrator: Integrator,
     step_size: Array,
     max_halvings: Array,
-    confined: Array,
+    max_depth: Array,
     position: Array,
     noise: Array,
     seed: Array,
 ) -> tuple[Draw, Info]:
     """One transition from `position`, given standard normal `noise` and a 64-bit `seed`."""
-    integrator = partial(rattle, target, metric, confined=confined)
 
     def add_leaf(branch: _Branch) -> _Branch:
         leaf, info = branch.leaf, branch.info
-        # Leaf 0 is a step of length zero. It evaluates the start and projects the noise,
-        # and spares the program a second copy of the model.
+        # Leaf 0 is a step of length zero.
         is_start = leaf == 0
         step = halving_step(
-            integrator,
+            integrator.step,
             jnp.where(is_start, 0.0, step_size),
             jnp.where(is_start, 0, max_halvings),
             branch.tip,
@@ -111,7 +107,7 @@ def nuts(
             acceptance_rate=mean,
             step_halvings=jnp.maximum(info.step_halvings, step.halvings),
             outcome=outcome,
-            reached_max_treedepth=(height == MAX_DEPTH) & ~turned,
+            reached_max_treedepth=(height == max_depth) & (max_depth > 0) & ~turned,
         )
         draw = select(is_chosen, _draw(step.end), branch.draw)
         return _Branch(leaf + 1, step.end, spans, height, turned, initial_energy, draw, total, info)
@@ -137,14 +133,13 @@ def nuts(
         log_weight = jnp.logaddexp(tree.log_weight, branch.log_weight)
         return _Tree(branch._replace(tip=tip, spans=spans), other_end, draw, log_weight)
 
-    most_leaves = 1 if target.rank == len(position) else 1 << MAX_DEPTH
-    start = Point.blank(target, position, noise)
+    start = integrator.blank(position, noise)
     zero, no, nothing = jnp.array(0), jnp.array(False), jnp.array(-jnp.inf)
     spans = jnp.zeros((MAX_DEPTH + 1, 3, len(position)))
     info = Info(zero, zero, jnp.array(0.0), zero, zero, no)
     bud = _Branch(zero, start, spans, zero, no, nothing, _draw(start), nothing, info)
     tree = lax.while_loop(
-        lambda tree: ~tree.branch.is_stopped & (tree.branch.leaf < most_leaves),
+        lambda tree: ~tree.branch.is_stopped & (tree.branch.leaf < 1 << max_depth),
         double,
         _Tree(bud, start, bud.draw, nothing),
     )

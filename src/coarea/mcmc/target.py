@@ -1,15 +1,13 @@
-"""What the sampler samples, and the one term of it that depends on the metric."""
+"""What the sampler samples, and a point of its phase space."""
 
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from coarea.geometry.frame import Frame, Redundancy, factor
-from coarea.geometry.jacobian import linearise
+from coarea.geometry.frame import Redundancy
+from coarea.geometry.gram import Factors, GramSolver
 from coarea.geometry.projection import ROUNDING_LIMIT
-from coarea.mcmc.metric import Metric
 
 
 class Target(Protocol):
@@ -25,6 +23,13 @@ class Target(Protocol):
     def redundancy(self) -> Redundancy | None: ...
 
     @property
+    def gram(self) -> GramSolver: ...
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the residual is affine."""
+
+    @property
     def rounding(self) -> Any:
         """A bound on the rounding error in each row of the residual."""
 
@@ -32,36 +37,35 @@ class Target(Protocol):
     def needs_full_newton(self) -> bool:
         """Whether the rows are so nearly dependent that a frozen Jacobian is of no use."""
 
+    def folded(self) -> "Target":
+        """The same, with what depends on no position computed in advance."""
+
     def log_density(self, position: Array) -> Array: ...
 
     def residual(self, position: Array) -> Array: ...
 
 
 class Point(NamedTuple):
-    """A point of phase space. Vectors and the frame belong to the metric's coordinates."""
+    """A point of phase space. Vectors belong to the metric's coordinates."""
 
     position: Array
     momentum: Array
     force: Array
     """The tangential gradient of `log_density` less the Fixman term."""
-    acceleration: Array
-    """The force, and that of the constraint, on the way here."""
     log_density: Array
-    frame: Frame
-    normal_moves: Array
-    """The frame's normals as displacements in position."""
+    factors: Factors | None = None
+    """Of the Gram matrix. A flat set has the same everywhere, and no Fixman term."""
+    bend: Array | None = None
+    """The constraint's force on the way here."""
 
-    @classmethod
-    def blank(cls, target: Target, position: Array, momentum: Array) -> "Point":
-        """A point with no force and no normals: a step of length zero from it fills them in."""
-        normals, zeros = jnp.zeros((target.rank, len(position))), jnp.zeros(len(position))
-        solve = jnp.zeros((target.rank, target.n_rows))
-        frame = Frame(normals, solve, jnp.zeros(target.n_rows), jnp.array(0.0))
-        return cls(position, momentum, zeros, zeros, jnp.array(0.0), frame, normals)
+    @property
+    def acceleration(self) -> Array:
+        return self.force if self.bend is None else self.force + self.bend
 
     @property
     def energy(self) -> Array:
-        return 0.5 * jnp.sum(self.momentum**2) - self.log_density + self.frame.half_log_det
+        fixman = 0.0 if self.factors is None else self.factors.half_log_det
+        return 0.5 * jnp.sum(self.momentum**2) - self.log_density + fixman
 
     def reverse(self) -> "Point":
         return self._replace(momentum=-self.momentum)
@@ -73,18 +77,3 @@ def is_on_set(target: Target, position: Array) -> Array:
         return jnp.array(True)
     distances = target.residual(position) / target.redundancy.row_sizes
     return jnp.sum(distances**2) <= ROUNDING_LIMIT**2
-
-
-def evaluate(target: Target, metric: Metric, position: Array) -> Point:
-    """The point at rest at `position`.
-
-    RATTLE preserves area in its metric, not δ(residual). The Fixman term
-    -½ log det(J M⁻¹ Jᵀ) in the energy and the force makes up the difference.
-    """
-    log_density, gradient = jax.value_and_grad(target.log_density)(position)
-    jacobian, pull_back = jax.vjp(lambda q: linearise(target.residual, q)[1], position)
-    frame = factor(metric.pull(jacobian), target.redundancy)
-    normal_moves = metric.push(frame.normals)
-    (fixman_gradient,) = pull_back(frame.solve.T @ normal_moves)
-    force = frame.tangent(metric.pull(gradient - fixman_gradient))
-    return Point(position, jnp.zeros_like(force), force, force, log_density, frame, normal_moves)

@@ -84,6 +84,30 @@ class Traced:
         jaxpr = jaxpr.replace(eqns=needed, outvars=results, debug_info=debug_info)
         return Traced(self.constants, _Code(jaxpr, self.code.inputs, outputs))
 
+    def folded(self) -> "Traced":
+        """With all that follows from the data alone computed now, so that no loop repeats it."""
+        jaxpr = self.code.jaxpr
+        varying, from_data, hoisted = set(jaxpr.invars), set(jaxpr.constvars), []
+        remaining = []
+        for equation in jaxpr.eqns:
+            variables = [x for x in equation.invars if not isinstance(x, Literal)]
+            if varying.intersection(variables):
+                varying.update(equation.outvars)
+            elif from_data.intersection(variables):
+                from_data.update(equation.outvars)
+                # A broadcast is cheaper to repeat than to read.
+                if equation.primitive.name != "broadcast_in_dim":
+                    hoisted += equation.outvars
+                    continue
+            remaining.append(equation)
+        needed, live = _slice(jaxpr.replace(eqns=remaining), jaxpr.outvars)
+        constants = [x for x in (*jaxpr.constvars, *hoisted) if x in live]
+        unused = jax.tree.unflatten(self.code.inputs, [None] * len(jaxpr.invars))
+        code = _Code(
+            jaxpr.replace(constvars=constants, eqns=needed), self.code.inputs, self.code.outputs
+        )
+        return Traced(self.intermediates(constants)(unused), code)
+
     def reads(self) -> set[str]:
         """The keys of a dict argument that the result may depend on."""
         jaxpr = self.code.jaxpr

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coarea.errors import ModelError
+from coarea.geometry.sparse import Jacobians, matrices, typical
 from coarea.reduction.probe import Probe
 
 # Independent fits from dispersed points, so that they may settle in different modes.
@@ -140,12 +141,22 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -
     scale = np.where(flat, 1.0, cloud.scale)
     for _ in range(30):
         _, jacobians, _ = probe.rows(cloud._replace(scale=scale).draw(rng, count, 1.0))
-        slopes = np.median(np.abs(jacobians), axis=0)
+        slopes = typical(jacobians)
         # Too wide is the safer error, since the spread of the starting points corrects it.
-        effect = np.ma.masked_equal(slopes * scale / reference[:, None], 0).min(axis=0).filled(1)
-        growth = np.where(np.isfinite(slopes).all(axis=0), np.clip(effect**-0.4, 1e-3, 30.0), 1.0)
+        effect = _least_in_columns(slopes * scale / reference[:, None])
+        growth = np.where(
+            np.isfinite(slopes.sum(axis=1)[0]), np.clip(effect**-0.4, 1e-3, 30.0), 1.0
+        )
         growth = np.where(flat, np.minimum(growth, _widest(probe) / scale), 1.0)
         scale = scale * growth
         if np.abs(np.log(growth)).max() < 0.4:
             break
     return cloud._replace(scale=scale)
+
+
+def _least_in_columns(jacobians: Jacobians) -> np.ndarray:
+    """Of the entries that are not zero; 1 if there is none."""
+    (matrix,) = matrices(jacobians)
+    least = np.full(matrix.shape[1], np.inf)
+    np.minimum.at(least, matrix.indices, np.where(matrix.data == 0, np.inf, matrix.data))
+    return np.where(least == np.inf, 1.0, least)

@@ -1,5 +1,6 @@
 """A model as functions of one flat vector of unconstrained coordinates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -8,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from coarea.model.constraint import Constraint
+from coarea.model.linearity import is_affine
 from coarea.model.model import Model
 from coarea.model.program import Layout, Values
-from coarea.model.traced import Traced
+from coarea.model.traced import Traced, trace
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +47,16 @@ class Density:
     def scales(self, coordinates: Array) -> Array:
         values = self.values(coordinates)
         return join([constraint.scale_at(values) for constraint in self.constraints])
+
+    def traced(self, function: Callable[["Density", Array], Array]) -> Traced:
+        """As a program of the coordinates, with only the operations that it needs."""
+        example = jax.ShapeDtypeStruct((self.layout.size,), np.float64)
+        return trace(lambda x: function(self, x), example, "the model").select(lambda x: x)
+
+    def is_linear(self, constraint: Constraint) -> bool:
+        """Whether its equation is, in the coordinates and its noise."""
+        gap = self.traced(lambda density, x: constraint.gap(density.values(x)))
+        return not constraint.has_free_scale and is_affine(gap)
 
     def rows_where(self, by_constraint: list[bool]) -> np.ndarray:
         return np.flatnonzero(np.repeat(by_constraint, [c.size for c in self.constraints] or 0))

@@ -61,7 +61,7 @@ class GaussianBlock:
         self._others = tuple(c for c in model.constraints if c not in self.constraints)
         self._kept = given or {name for constraint in self.constraints for name in constraint.keep}
         self._density = replace(Density.of(model.prior()), constraints=self.constraints)
-        probe = Probe(self._density)
+        probe = Probe(self._density, dense=True)
         cloud = fit_cloud(probe, rng)
         self._points, self._scale = cloud.draw(rng, 6, 1.0), cloud.scale
         self._probe, self._rng = probe, rng

@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from coarea.errors import ImproperError
-from coarea.geometry.feasible import descend, equilibrate
-from coarea.geometry.rank import involved_columns
+from coarea.geometry.feasible import descend
+from coarea.geometry.rank import Rows, half_log_dets, involved_columns
 from coarea.geometry.singular import Singularity, find_singularity
+from coarea.geometry.sparse import row_norms
 from coarea.reduction.landscape import Starts
 
 # In log units: from 1e-13 to 1e-52 of a parameter's distance from its bound.
@@ -35,8 +36,9 @@ class Divergence(NamedTuple):
 
 
 class Mass:
-    def __init__(self, starts: Starts, rank: int, surface_term: ExtraTerm | None) -> None:
-        self._starts, self._rank, self._surface_term = starts, rank, surface_term
+    def __init__(self, starts: Starts, rows: Rows, surface_term: ExtraTerm | None) -> None:
+        self._starts, self._rank, self._surface_term = starts, rows.rank, surface_term
+        self._kept = np.array(rows.kept, int)
         self._landscape = starts.landscape
         self._probe, self._rigid = self._landscape.probe, self._landscape.rigid
         density = self._landscape.density
@@ -155,15 +157,12 @@ class Mass:
         log_mass = self._log_mass(path, index, widths) + stretch
         if self._rank and np.isfinite(log_mass).all():
             others = np.arange(path.shape[1]) != index
-            gaps, jacobians = self._probe.linearise(self._rigid)(path)
-            rounding = 1e-13 * (np.abs(jacobians) @ (np.abs(path) * others)[..., None])[..., 0]
+            gaps, jacobians = self._probe.linearise(self._kept)(path)
+            rounding = 1e-13 * (abs(jacobians) @ (np.abs(path) * others)[..., None])[..., 0]
             jacobians = jacobians * (widths * others)[:, None]
-            rows, weights = equilibrate(jacobians)
-            if not (np.abs(gaps) <= 1e-9 / weights + rounding).all():
+            if not (np.abs(gaps) <= 1e-9 * row_norms(jacobians) + rounding).all():
                 return False
-            if not np.isfinite(rows).all() or np.linalg.matrix_rank(rows).min() < self._rank:
-                return False
-            log_mass -= np.log(np.linalg.svd(jacobians, compute_uv=False)[:, : self._rank]).sum(1)
+            log_mass -= half_log_dets(jacobians, self._rank)
         if not _is_level_or_rising(log_mass, depths):
             return False
         if self._surface_term is None:

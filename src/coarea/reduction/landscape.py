@@ -1,6 +1,7 @@
 """What can be learnt of a model before any sampler is compiled."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.feasible import Descent, descend, equilibrate
 from coarea.geometry.rank import Rows, choose_rows, row_sizes
 from coarea.geometry.singular import degenerate_row
+from coarea.geometry.sparse import are_finite, chosen
 from coarea.reduction.cloud import Cloud, fit_cloud
 from coarea.reduction.density import Density
 from coarea.reduction.probe import Probe
@@ -32,6 +34,12 @@ class Landscape:
         self.soft = density.rows_where([c.is_soft for c in constraints])
         fixed = self.varying_rows([c.is_soft and not c.has_free_scale for c in constraints])
         self.tight = fixed[row_sizes(self.survey.jacobians)[fixed] > self.survey.scales[0, fixed]]
+        self.binding = np.union1d(self.rigid, self.tight)
+
+    @cached_property
+    def linear(self) -> np.ndarray:
+        """The rows that are provably linear in the coordinates."""
+        return self.density.rows_where(list(map(self.density.is_linear, self.density.constraints)))
 
     def varying_rows(self, by_constraint: list[bool]) -> np.ndarray:
         rows = self.density.rows_where(by_constraint)
@@ -42,7 +50,7 @@ class Landscape:
         rows = np.setdiff1d(self.soft, ignored)
         log_density = self.probe.log_density(points)[0]
         if len(rows):
-            gaps, _, scales = (x[:, rows] for x in self.probe.rows(points))
+            gaps, scales = (x[:, rows] for x in self.probe.rows(points)[::2])
             log_density = log_density - np.sum(0.5 * (gaps / scales) ** 2 + np.log(scales), axis=1)
         return np.where(np.isnan(log_density), -np.inf, log_density)
 
@@ -51,6 +59,9 @@ class Landscape:
     ) -> np.ndarray:
         """Points around the cloud, those from its core first."""
         count = self.probe.affordable(count, count // 8)
+        if self.probe.is_sparse:
+            # Among thousands of coordinates, some lie far out at any spread.
+            return self.cloud.draw(self.rng, count, np.resize(np.minimum(spreads, 1.5), count))
         points = self.cloud.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
         # Where no prior says how far to look, the last third looks over several decades.
         factors = 10 ** self.rng.uniform(-2, 4, (count // 3, 1))
@@ -61,7 +72,7 @@ class Landscape:
         """Project on the rigid rows and near the tight ones; say where a chain could start."""
         if len(self.tight):
             # A soft constraint need not be met: it may have no solution at all.
-            both = np.union1d(self.rigid, self.tight)
+            both = self.binding
             sizes = row_sizes(self.survey.jacobians)[both] if len(both) > self.probe.size else None
             if sizes is not None and not len(self.rigid):
                 sizes = self.survey.scales[0, both] * np.median(sizes / self.survey.scales[0, both])
@@ -97,20 +108,18 @@ class Landscape:
             descent, usable = self.settle(points, narrow)
             # A degenerate set looks narrow too, but shrinks again or is too thin to resolve.
             holds = np.ptp(descent.points, axis=0) > 0.1 * narrow
-            shares = np.abs(equilibrate(self.probe.rows(points[:8])[1] * narrow)[0]).max(
-                axis=(0, 1), initial=0
-            )
+            rows = equilibrate(self.probe.rows(points[:8])[1] * narrow)[0]
+            shares = abs(rows).sum(axis=1).max(axis=0)
             if usable.all() and (holds & (shares > 1e-9))[narrow < 1e-3 * scale].all():
                 return Starts(self, descent.points, narrow, len(given))
             narrow = np.where(narrow < 1e-3 * scale, scale, narrow)
         return Starts(self, points, narrow, len(given))
 
     def _has_density(self, points: np.ndarray) -> np.ndarray:
-        gaps, jacobians, scales = self.probe.rows(points)
         return (
             np.isfinite(self.probe.log_density(points)[0])
-            & np.isfinite(gaps + jacobians.sum(axis=2)).all(axis=1)
-            & (scales[:, self.soft] > 0).all(axis=1)
+            & self.probe.is_defined(points)
+            & (self.probe.rows(points)[2][:, self.soft] > 0).all(axis=1)
         )
 
     def _no_start(self, descent: Descent, origin: str) -> Exception:
@@ -168,7 +177,7 @@ class Starts:
         probe, points = self.landscape.probe, self.points[:8]
         nudges = 0.01 * self.scale * self.landscape.rng.standard_normal(points.shape)
         on_set, nearby = (probe.rows(x)[1] * self.scale for x in (points, points + nudges))
-        return choose_rows(on_set, np.where(np.isfinite(nearby), nearby, on_set), candidates)
+        return choose_rows(on_set, chosen(are_finite(nearby), nearby, on_set), candidates)
 
     def rounding(self) -> np.ndarray:
         """A bound for each row, from the size of its inputs and from how ragged it is."""
@@ -178,7 +187,7 @@ class Starts:
         ahead, behind = (probe.rows(points + sign * nudges)[0] for sign in (1, -1))
         # A start on a corner looks ragged, so the worst points do not count.
         ragged = np.quantile(np.nan_to_num(np.abs(ahead + behind - 2 * gaps)), 0.5, axis=0)
-        inputs = (np.abs(jacobians) @ np.abs(points)[..., None])[..., 0]
+        inputs = (abs(jacobians) @ np.abs(points)[..., None])[..., 0]
         values = np.concatenate([[], *(c.value for c in self.landscape.density.constraints)])
         return 10 * ragged + 1e-15 * (np.median(inputs, axis=0) + np.abs(values))
 

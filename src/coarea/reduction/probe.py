@@ -1,31 +1,55 @@
 """Evaluate a model at many points from NumPy, before the sampler is compiled."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.sparse import csr_array
 
 from coarea.compilation import Rowwise
-from coarea.errors import ModelError
 from coarea.geometry.feasible import Linearise
-from coarea.geometry.jacobian import linearise
+from coarea.geometry.jacobian import Colouring, linearise
+from coarea.geometry.sparse import Jacobians, SparseJacobians, check_size, dense_columns
+from coarea.model.sparsity import sparsity
 from coarea.reduction.density import Density
 
-# A dense Jacobian of this many entries takes 200 MB, and the sampler holds about ten.
-MAX_JACOBIAN_ENTRIES = 25_000_000
+# With fewer rows, or fewer coordinates, no sparse method is faster than a dense one.
+_FEW = 32
+# From this many entries on, NumPy is faster on sparse Jacobians too.
+_MANY_ENTRIES = 200_000
 
 
 class Probe:
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: Density, dense: bool = False) -> None:
+        """Large Jacobians come as `SparseJacobians` where they can, unless `dense` is set."""
         self.density = density
         self.size = n = density.layout.size
         self.n_rows = m = sum(constraint.size for constraint in density.constraints)
-        check_size(m, n)
+        self._colouring = None if dense or m * n < _MANY_ENTRIES else self._colour()
+        self._entries = m * n
+        if self._colouring is not None:
+            self._entries = self._colouring.entries
+            self._places = self._colouring.places(self.pattern)
+        check_size(self._entries, m, n)
         with ThreadPoolExecutor(1) as pool:
-            rows = pool.submit(Rowwise, _rows, density, n, m * n) if m else None
+            context = density, self._colouring
+            rows = pool.submit(Rowwise, _rows, context, n, self._entries) if m else None
             self._log_density = Rowwise(_log_density, density, n, n)
             self._rows = rows.result() if rows else None
+
+    @cached_property
+    def pattern(self) -> csr_array | None:
+        """Which coordinates each row's gap or scale can depend on; None if it may be all."""
+        if min(self.n_rows, self.size) < _FEW:
+            return None
+        return sparsity(self.density.traced(lambda density, x: density.gaps(x) + density.scales(x)))
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._colouring is not None
 
     def log_density(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Before any constraint, with its gradient. It is -inf wherever either is not finite."""
@@ -33,38 +57,52 @@ class Probe:
         usable = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
         return np.where(usable, values, -np.inf), gradients
 
-    def rows(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def rows(self, points: np.ndarray) -> tuple[np.ndarray, Jacobians, np.ndarray]:
         """The gap, the Jacobian and the scale of all constraint rows."""
         if self._rows is None:
             nothing = np.zeros((len(points), 0))
             return nothing, np.zeros((len(points), 0, self.size)), nothing
-        return self._rows(points)
+        gaps, jacobians, scales = self._rows(points)
+        if self.is_sparse:
+            jacobians = SparseJacobians(jacobians[:, self._places], self.pattern)
+        return gaps, jacobians, scales
 
     def linearise(self, rows: np.ndarray) -> Linearise:
-        def chosen(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def chosen(points: np.ndarray) -> tuple[np.ndarray, Jacobians]:
+            if not len(rows):
+                return np.zeros((len(points), 0)), np.zeros((len(points), 0, self.size))
             gaps, jacobians, _ = self.rows(points)
-            return gaps[:, rows], jacobians[:, rows]
+            return (
+                (gaps, jacobians)
+                if len(rows) == self.n_rows
+                else (gaps[:, rows], jacobians[:, rows])
+            )
 
         return chosen
 
+    def is_defined(self, points: np.ndarray) -> np.ndarray:
+        """Whether all gaps, gradients and scales are finite."""
+        gaps, jacobians, scales = self.rows(points)
+        return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
+
     def affordable(self, most: int, least: int) -> int:
         """How many points to search from: fewer as a solve gets dearer."""
-        m, n = self.n_rows, self.size
-        return int(np.clip(5e7 / max(m * n * min(m, n), 1), least, most))
+        work = self._entries * (1000 if self.is_sparse else min(self.n_rows, self.size))
+        return int(np.clip(5e7 / max(work, 1), least, most))
 
-
-def check_size(m: int, n: int) -> None:
-    if m * n > MAX_JACOBIAN_ENTRIES:
-        raise ModelError(
-            f"{m:,} constraint rows on {n:,} coordinates need a Jacobian of {8e-9 * m * n:.1f} GB; "
-            f"the limit is {MAX_JACOBIAN_ENTRIES:,} entries. Write soft rows as a likelihood, "
-            "or solve some equations by hand."
-        )
+    def _colour(self) -> Colouring | None:
+        if self.pattern is None or self.pattern.nnz > self.n_rows * self.size / 5:
+            return None
+        return Colouring.of(self.pattern, dense_columns(self.pattern))
 
 
 def _log_density(density: Density, point: Array) -> tuple[Array, Array]:
     return jax.value_and_grad(density.log_unconstrained)(point)
 
 
-def _rows(density: Density, point: Array) -> tuple[Array, Array, Array]:
-    return *linearise(density.gaps, point), density.scales(point)
+def _rows(context: tuple[Density, Colouring | None], point: Array) -> tuple[Array, Array, Array]:
+    density, colouring = context
+    if colouring is None:
+        return *linearise(density.gaps, point), density.scales(point)
+    gaps, compressed = colouring.linearise(density.gaps, point)
+    return gaps, jnp.append(*compressed), density.scales(point)

@@ -11,15 +11,17 @@ from coarea.compilation import Rowwise
 from coarea.errors import ModelError
 from coarea.geometry.feasible import Linearise
 from coarea.geometry.frame import Redundancy
+from coarea.geometry.gram import Dense
 from coarea.geometry.jacobian import linearise
 from coarea.geometry.rank import Rows, row_sizes
+from coarea.geometry.sparse import check_size, row_norms
 from coarea.model.model import Model
 from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.improper import Mass
 from coarea.reduction.landscape import Landscape, Starts
-from coarea.reduction.probe import check_size
 from coarea.reduction.rows import Method
+from coarea.reduction.solvers import choose_solver
 from coarea.reduction.surface import Surface, coupled_parameters
 from coarea.reduction.target import ReducedTarget
 
@@ -36,7 +38,7 @@ class Reduction:
         """Append the noise that puts each point on the lifted level set."""
         gaps, jacobians, scales = self.starts.landscape.probe.rows(points)
         # Under a scale smaller than the gap's rounding, the quotient would be rounding too.
-        is_met = np.abs(gaps) < 1e-12 * np.linalg.norm(jacobians * self.starts.scale, axis=2)
+        is_met = np.abs(gaps) < 1e-12 * row_norms(jacobians * self.starts.scale)
         return np.hstack([points, np.where(is_met, 0.0, gaps / scales)[:, self.target.lifted_rows]])
 
     @property
@@ -45,7 +47,7 @@ class Reduction:
         landscape, lifted = self.starts.landscape, self.target.lifted_rows
         _, jacobians, scales = landscape.probe.rows(self.starts.points[:8])
         penalised = np.setdiff1d(landscape.soft, lifted)
-        precision = np.sum((jacobians[:, penalised] / scales[:, penalised, None]) ** 2, axis=1)
+        precision = ((jacobians[:, penalised] / scales[:, penalised, None]) ** 2).sum(axis=1)
         scale = (self.starts.scale**-2 + np.median(precision, axis=0)) ** -0.5
         return np.append(scale, np.ones(len(lifted)))
 
@@ -53,9 +55,10 @@ class Reduction:
     def linearise(self) -> Linearise:
         """The target's residual and its Jacobian."""
         size = self.target.size
+        check_size(self.target.n_rows * size, self.target.n_rows, size)
         return Rowwise(_linearise, self.target, size, size * self.target.n_rows)
 
-    @property
+    @cached_property
     def mass(self) -> Mass:
         target = self.target
 
@@ -65,7 +68,7 @@ class Reduction:
             return Rowwise(ReducedTarget.surface_term, target, size, size)
 
         surface_term = None if target.surface is None else lambda points: compiled()(points)
-        return Mass(self.starts, target.rigid.rank, surface_term)
+        return Mass(self.starts, target.rigid, surface_term)
 
 
 @np.errstate(all="ignore")
@@ -121,20 +124,41 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     landscape = starts.landscape
     density, lifted = landscape.density, landscape.survey.choose_lifted(method)
     noisy = density.rows_where(list(lifted))
-    check_size(len(landscape.rigid) + len(noisy), density.layout.size + len(noisy))
     rigid = starts.choose_rows(landscape.rigid)
-    rows = starts.choose_rows(
-        landscape.varying_rows([c.measure == "surface" for c in density.constraints])
-    )
-    surface = Surface(rows, coupled_parameters(model.program)) if rows.kept else None
+    rows = np.array([*rigid.kept, *noisy], int)
     sizes = row_sizes(landscape.survey.jacobians) + np.median(landscape.survey.scales, axis=0)
     redundancy = _with_lifted(rigid, sizes[noisy])
-    # Lifted rows that depend on each other in a varying way differ only by their tiny scales.
+
+    # Lifted rows that depend on each other differ only by their tiny scales.
     tight = np.union1d(landscape.rigid, np.intersect1d(noisy, landscape.tight))
-    is_delicate = redundancy is None and len(landscape.rigid) < len(tight) <= _MAX_NEWTON_ROWS
-    is_delicate = is_delicate and starts.choose_rows(tight).redundancy is not None
-    rounding = starts.rounding()[[*rigid.kept, *noisy]]
-    return ReducedTarget(density, rigid, surface, redundancy, rounding, lifted, is_delicate)
+    among = Rows(tuple(tight.tolist()))
+    if redundancy is None and len(landscape.rigid) < len(tight) <= _MAX_NEWTON_ROWS:
+        among = starts.choose_rows(tight)
+    is_delicate = among.redundancy is not None
+    is_lost = among.rank < len(tight) and (landscape.survey.scales[0] < 1e-11 * sizes)[noisy].any()
+    is_flat = not (is_lost or is_delicate or redundancy) and np.isin(rows, landscape.linear).all()
+
+    gram = Dense() if is_delicate else choose_solver(starts, rows, len(noisy), redundancy)
+    surface, rounding = _surface(model, starts), starts.rounding()[rows]
+    return ReducedTarget(
+        density, rigid, surface, gram, rounding, lifted, bool(is_flat), is_delicate
+    )
+
+
+def _surface(model: Model, starts: Starts) -> Surface | None:
+    landscape, coupled = starts.landscape, coupled_parameters(model.program)
+    constraints = landscape.density.constraints
+    rows = starts.choose_rows(landscape.varying_rows([c.measure == "surface" for c in constraints]))
+    if not rows.kept:
+        return None
+    read = set().union(*(c.quantity.reads() for c in constraints if c.measure == "surface"))
+    if model.program.parameters_behind(read).isdisjoint(coupled):
+        return Surface(
+            rows, choose_solver(starts, np.array(rows.kept), 0, rows.redundancy), coupled
+        )
+    m, n = len(rows.kept), landscape.probe.size
+    check_size(m * n, m, n)
+    return Surface(rows, Dense(rows.redundancy), coupled)
 
 
 def _linearise(target: ReducedTarget, position: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.rank import involved_columns
+from coarea.geometry.sparse import SparseJacobians, row_norms
 from coarea.reduction.cloud import Cloud
 from coarea.reduction.probe import Probe
 
@@ -21,7 +22,7 @@ class RowSurvey:
         count = probe.affordable(24, 4)
         points = cloud.draw(rng, count, np.resize([1.0, 1.0, 3.0], count))
         for spread in (0.1, 10.0, 0.0):
-            if self._is_defined(*probe.rows(points)).any():
+            if probe.is_defined(points).any():
                 break
             points = (
                 np.abs(cloud.draw(rng, count, 1.0))
@@ -29,7 +30,7 @@ class RowSurvey:
                 else cloud.draw(rng, count, spread)
             )
         gaps, jacobians, scales = probe.rows(points)
-        defined = self._is_defined(gaps, jacobians, scales)
+        defined = probe.is_defined(points)
         if not defined.any():
             row = np.argmax((~np.isfinite(gaps + jacobians.sum(axis=2) + scales)).sum(axis=0))
             raise ModelError(
@@ -61,6 +62,10 @@ class RowSurvey:
                 continue
             rows = self._density.rows_of(constraint)
             stiffness = self.jacobians[:, rows] / np.abs(self.scales[:, rows, None])
+            if isinstance(stiffness, SparseJacobians):
+                is_stiff = constraint.has_free_scale or np.median(row_norms(stiffness)) > _TIGHT
+                lifted.append(bool(is_stiff and len(rows) <= involved_columns(stiffness).sum()))
+                continue
             stiffness = stiffness[:, :, involved_columns(stiffness)]
             singular_values = np.quantile(np.linalg.svd(stiffness, compute_uv=False), 0.75, axis=0)
             m, n = stiffness.shape[1:]
@@ -70,10 +75,6 @@ class RowSurvey:
             else:
                 lifted.append(bool(constraint.has_free_scale or singular_values[0] > _TIGHT))
         return tuple(lifted)
-
-    @staticmethod
-    def _is_defined(gaps: np.ndarray, jacobians: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
 
     def _check_scales(self) -> None:
         free = self._density.rows_where([c.has_free_scale for c in self._density.constraints])
@@ -89,7 +90,11 @@ class RowSurvey:
             rows = self._density.rows_of(constraint)
             # A support may meet it already, as a simplex does its sum.
             is_met = has_joint_support and np.abs(self.gaps[:, rows]).max() < 1e-12
-            if not (constraint.has_free_scale or is_met or self.jacobians[:, rows].any()):
+            if not (
+                constraint.has_free_scale
+                or is_met
+                or involved_columns(self.jacobians[:, rows]).any()
+            ):
                 raise ModelError(
                     f"The quantity {constraint.name!r} depends on no parameter smoothly: its "
                     "gradient is zero at every point tried. Look for rounding, a comparison or "

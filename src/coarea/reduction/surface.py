@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coarea.geometry.frame import factor, half_log_gram
-from coarea.geometry.jacobian import linearise
+from coarea.geometry.frame import factor
+from coarea.geometry.gram import GramSolver, half_log_gram
 from coarea.geometry.rank import Rows
+from coarea.geometry.structured import Structured
 from coarea.model.program import Program
 from coarea.reduction.density import Density, join
 
@@ -24,14 +25,18 @@ class Surface:
     """
 
     rows: Rows
+    solver: GramSolver
+    """A structured one only if no row depends on a coupled parameter."""
     coupled: tuple[str, ...] = field(metadata={"static": True})
     """The parameters outside of which D is diagonal."""
 
     def half_log_gram(self, density: Density, coordinates: Array) -> Array:
-        _, rows = linearise(lambda u: self.rows.take(density.gaps(u)), coordinates)
-        return half_log_gram(
-            declared_jacobian(density, self.coupled, coordinates, rows), self.rows.redundancy
-        )
+        rows = self.solver.jacobian(lambda u: self.rows.take(density.gaps(u)), coordinates)
+        if isinstance(self.solver, Structured):
+            rows = self.solver.scaled(rows, 1 / _slopes(density, self.coupled, coordinates))
+        else:
+            rows = _declared_jacobian(density, self.coupled, coordinates, rows)
+        return half_log_gram(rows, self.solver)
 
 
 def coupled_parameters(program: Program) -> tuple[str, ...]:
@@ -43,26 +48,30 @@ def coupled_parameters(program: Program) -> tuple[str, ...]:
     return tuple(name for name in program.parameters if name in coupled)
 
 
-def declared_jacobian(
+def _slopes(density: Density, coupled: tuple[str, ...], coordinates: Array) -> Array:
+    """The diagonal of D, with ones for the coupled parameters."""
+    _, slopes = jax.jvp(density.values, (coordinates,), (np.ones(len(coordinates)),))
+    return density.layout.ravel(
+        {
+            p.name: jnp.ones(p.free_shape) if p.name in coupled else slopes[p.name]
+            for p in density.layout
+        }
+    )
+
+
+def _declared_jacobian(
     density: Density, coupled: tuple[str, ...], coordinates: Array, rows: Array
 ) -> Array:
     """Turn a Jacobian in the coordinates into one in an orthonormal frame of the parameters."""
-    slices, index = density.layout.slices, np.arange(len(coordinates))
-    plain = tuple(name for name in slices if name not in coupled)
+    rows /= _slopes(density, coupled, coordinates)
+    if not coupled:
+        return rows
 
-    def declared(names: tuple[str, ...], coordinates: Array) -> Array:
-        values = density.values(coordinates)
-        return join([values[name].ravel() for name in names])
+    def declared(block: Array) -> Array:
+        values = density.values(coordinates.at[inside].set(block))
+        return join([values[name].ravel() for name in coupled])
 
-    def columns(names: tuple[str, ...]) -> np.ndarray:
-        return np.concatenate([index[slices[name]] for name in names])
-
-    parts = []
-    if plain:
-        _, slopes = jax.jvp(lambda u: declared(plain, u), (coordinates,), (np.ones(len(index)),))
-        parts.append(rows[:, columns(plain)] / slopes)
-    if coupled:
-        block = columns(coupled)
-        tangents = jax.jacfwd(lambda u: declared(coupled, coordinates.at[block].set(u)))
-        parts.append(rows[:, block] @ factor(tangents(coordinates[block]).T).solve.T)
-    return jnp.hstack(parts)
+    is_coupled = density.layout.per_coordinate([p.name in coupled for p in density.layout])
+    inside = np.flatnonzero(is_coupled)
+    whitening = factor(jax.jacfwd(declared)(coordinates[inside]).T).solve.T
+    return jnp.hstack([rows[:, ~is_coupled], rows[:, inside] @ whitening])

@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array
 
 from coarea.geometry.frame import Redundancy
+from coarea.geometry.gram import GramSolver
 from coarea.geometry.rank import Rows
 from coarea.model.constraint import Constraint
 from coarea.model.program import Values
+from coarea.model.traced import Traced
 from coarea.reduction.density import Density, join
 from coarea.reduction.surface import Surface
 
@@ -27,13 +29,25 @@ class ReducedTarget:
     density: Density
     rigid: Rows
     surface: Surface | None
-    redundancy: Redundancy | None
+    gram: GramSolver
     rounding: np.ndarray
     lifted: tuple[bool, ...] = field(metadata={"static": True})
     """For each constraint. A soft constraint that is not lifted is a penalty."""
+    is_flat: bool = field(default=False, metadata={"static": True})
     needs_full_newton: bool = field(default=False, metadata={"static": True})
     solved: tuple[Constraint, ...] = ()
     """Constraints that the density's values meet by construction."""
+
+    @property
+    def redundancy(self) -> Redundancy | None:
+        return getattr(self.gram, "redundancy", None)
+
+    @property
+    def solver(self) -> str:
+        """How the rows are dealt with, in words."""
+        if not self.rank:
+            return "none"
+        return f"eliminated, {self.gram.name}" if self.is_flat else self.gram.name
 
     @property
     def lifted_rows(self) -> np.ndarray:
@@ -54,6 +68,12 @@ class ReducedTarget:
     @property
     def rank(self) -> int:
         return self.rigid.rank + self.n_lifted
+
+    def folded(self) -> "ReducedTarget":
+        def is_traced(node: object) -> bool:
+            return isinstance(node, Traced)
+
+        return jax.tree.map(lambda x: x.folded() if is_traced(x) else x, self, is_leaf=is_traced)
 
     def coordinates(self, position: Array) -> Array:
         return position[: self.density.layout.size]

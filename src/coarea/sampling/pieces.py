@@ -12,6 +12,8 @@ from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import Linearise, descend
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.singular import degenerate_row
+from coarea.geometry.sparse import SparseJacobians
+from coarea.geometry.windows import connect_in_windows
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece, fit_atlas
 from coarea.mcmc.chain import Chain, Chunk, Kernel
 from coarea.mcmc.jumps import Atlas
@@ -38,7 +40,7 @@ class Pieces:
         self._landscape = landscape = starts.landscape
         self._points, self._rows = starts.points, landscape.rigid
         self._peaks = np.zeros(len(self._points), int)
-        both = np.union1d(landscape.rigid, landscape.tight)
+        both = landscape.binding
         self._involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, both]))
         if not len(both):
             return
@@ -101,6 +103,11 @@ class Pieces:
         rows = landscape.probe.linearise(self._rows)
         landed = descend(rows, points, scale)
         points = np.where(landed.feasible[:, None], landed.points, points)
+        if isinstance(landed.jacobians, SparseJacobians):
+            curved = np.setdiff1d(self._rows, landscape.linear)
+            kinds = (landscape.density.rows_of(c) for c in landscape.density.constraints)
+            places = [np.searchsorted(self._rows, np.intersect1d(curved, x)) for x in kinds]
+            return connect_in_windows(rows, list(filter(len, places)), points, scale, groups)
         height = partial(landscape.log_penalised, ignored=self._rows)
         # Only a true gap between groups is a reason to refuse.
         valley = self._valley if groups is None else np.inf

@@ -123,7 +123,7 @@ def run(
     )
     constraints = zip(target.density.constraints, target.lifted, strict=True)
     lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-    return build_trace(model, result, {"lifted": lifted}), problems
+    return build_trace(model, result, {"lifted": lifted, "solver": target.solver}), problems
 
 
 def check_integer(name: str, value: Any, least: int) -> None:
