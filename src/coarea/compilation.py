@@ -1,5 +1,6 @@
 """Compile JAX functions for one CPU core, once for each structure of their arguments."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -22,7 +23,8 @@ _ONE_CORE: dict[str, Any] = {
 }
 _ONE_KERNEL = _ONE_CORE | {
     "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_disable_hlo_passes": "small-while-loop-hoisting",
+    # A sum rewritten as a tree is not vectorised.
+    "xla_disable_hlo_passes": "small-while-loop-hoisting,tree_reduction_rewriter",
 }
 # From JAX 0.11 on, an update inside a kernel copies the whole array.
 _UPDATES_IN_PLACE = jax.__version_info__ < (0, 11)
@@ -47,6 +49,10 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any
 def on_cpu(tree: Any) -> Any:
     """Move arrays to where executables run, so that a call does not copy them again."""
     return jax.device_put(tree, jax.devices("cpu")[0])
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:

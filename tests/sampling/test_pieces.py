@@ -8,7 +8,7 @@ from scipy import stats
 
 import coarea
 from benchmarks.problems import PROBLEMS
-from coarea.mcmc.chain import Kernel, Settings
+from coarea.mcmc.chain import Settings
 from coarea.reduction.reduce import reduce
 from coarea.sampling.pieces import Pieces
 from tests.support import assert_mean, flat, independent, normal, posterior
@@ -146,5 +146,5 @@ def test_pieces_that_no_move_links_are_refused():
 def test_a_connected_set_gets_no_jumps(name):
     for seed in range(3):
         reduction = reduce(PROBLEMS[name](), "auto", np.random.default_rng(seed))
-        kernel = Kernel(reduction.target, reduction.target.size, Settings(0.9, 8))
-        assert not Pieces(reduction, np.random.SeedSequence(seed)).prepare(kernel, 4)[0].has_jumps
+        atlas, _ = Pieces(reduction, np.random.SeedSequence(seed)).prepare(Settings(0.9, 8), 4)
+        assert atlas is None

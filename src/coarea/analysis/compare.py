@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coarea.analysis.comparison import Comparison, Run
-from coarea.compilation import one_blas_thread
+from coarea.compilation import cores, one_blas_thread
 from coarea.errors import ImproperError, InfeasibleError, ModelError, SamplingWarning
 from coarea.geometry.rank import row_sizes
 from coarea.model.constraint import Measure
@@ -17,8 +17,8 @@ from coarea.model.model import Model, require_model
 from coarea.model.quantity import finite_array
 from coarea.reduction.density import Density
 from coarea.reduction.landscape import Landscape
-from coarea.reduction.rows import Method
-from coarea.sampling.chains import cores
+from coarea.reduction.lifting import Method
+from coarea.sampling.draws import Draws
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.sample import check_integer, run, seed_sequence
 
@@ -85,7 +85,8 @@ def compare(
         def sample_one(scale: float, measure: Measure, seed: np.random.SeedSequence) -> Run:
             variant = ladder.at(scale).with_measure(measure)
             try:
-                trace, problems = run(variant, draws, _WARMUP, _CHAINS, seed, method=ladder.method)
+                kept = Draws(variant.program, _CHAINS, draws)
+                trace, problems = run(variant, kept, _WARMUP, seed, method=ladder.method)
                 result = Run.of(model.program, scale, measure, trace, problems)
             except (ImproperError, InfeasibleError) as error:
                 if scale:

@@ -98,7 +98,9 @@ def half_log_gram(jacobian: Any, solver: GramSolver = Dense()) -> Array:  # noqa
 @half_log_gram.defjvp
 def _half_log_gram_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     factors, slope = _euclidean(*primals)
-    return factors.half_log_det, jax.tree.reduce(jnp.add, jax.tree.map(jnp.vdot, slope, tangents[0]))
+    return factors.half_log_det, jax.tree.reduce(
+        jnp.add, jax.tree.map(jnp.vdot, slope, tangents[0])
+    )
 
 
 def _euclidean(jacobian: Any, solver: GramSolver) -> tuple[Factors, Any]:

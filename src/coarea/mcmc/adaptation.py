@@ -1,5 +1,6 @@
 """Tune the step size within the compiled loop, and the metric between its runs."""
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,19 @@ from jax import Array
 
 # In a metric that fits, a longer step is of no use; a flat direction would ask for any length.
 _MAX_LOG_STEP = float(np.log(10.0))
+
+
+class Phase(IntEnum):
+    """Jumps begin once the metric is fixed: it must fit a piece, not the distances between them."""
+
+    EARLY = 0
+    METRIC = 1
+    STEP_SIZE = 2
+    SAMPLING = 3
+
+    @classmethod
+    def of_window(cls, length: int) -> "Phase":
+        return cls.EARLY if length < 50 else cls.METRIC
 
 
 class StepSize(NamedTuple):
@@ -19,10 +33,35 @@ class StepSize(NamedTuple):
     log_value: Any
     age: Any
 
+    @classmethod
+    def first(cls) -> "StepSize":
+        return cls(np.array(np.log(0.4)), np.zeros(()))
+
+    def restarted(self, window: int) -> "StepSize":
+        """The longer the window, the less its metric moves the step size."""
+        return self._replace(age=np.array(window // 10, float))
+
     def update(self, acceptance: Array, target: Array) -> "StepSize":
         gain = 2.5 * (self.age + 2.0) ** -0.7
         log_value = jnp.minimum(self.log_value + gain * (acceptance - target), _MAX_LOG_STEP)
         return StepSize(log_value, self.age + 1)
+
+
+def fall_tolerance(is_falling: Array, rise: Array, size: int) -> Array:
+    """What to divide an energy error by while a chain may still be far from the mass.
+
+    There an exact test would accept only tiny steps. An error of a tenth of the rise in log
+    density does no harm. A rise of up to `size` is ordinary.
+    """
+    return jnp.where(is_falling, 1 + 0.1 * jnp.maximum(rise - size, 0), 1.0)
+
+
+def is_negligible(log_share: np.ndarray, size: int) -> np.ndarray:
+    """Whether a rough log mass, relative to another, is too small to be seen.
+
+    Such estimates get rougher with the dimension.
+    """
+    return log_share < -14.0 - size / 2
 
 
 def warmup_windows(warmup: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Run one chain in chunks of a single compiled program, through warm-up and sampling."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,17 +11,20 @@ from jax import Array, lax
 
 from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import StepSize, warmup_windows
+from coarea.mcmc.adaptation import Phase, StepSize, is_negligible, warmup_windows
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
 from coarea.mcmc.jumps import Atlas, jump
 from coarea.mcmc.metric import estimate_metric
-from coarea.mcmc.nuts import MAX_DEPTH, Info, nuts
+from coarea.mcmc.nuts import Draw, Info, Limits, nuts
 from coarea.mcmc.target import Target
+from coarea.mcmc.u_turns import MAX_DEPTH
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
-_JUMPS = 4
+
+# Early windows only have to find the mass and a rough metric, which short orbits do.
+_EARLY_DEPTH = 6
 STATS = (*Info._fields, "lp", "energy", "step_size")
 
 
@@ -28,6 +32,12 @@ class Settings(NamedTuple):
     target_accept: Any
     max_halvings: Any
     confined: Any = False
+    """For exploring one piece of the set."""
+
+    def limits(self, phase: Array, target: Target, size: int) -> Limits:
+        is_early = phase == Phase.EARLY.value
+        depth = jnp.where(is_early, _EARLY_DEPTH, MAX_DEPTH) * (target.rank < size)
+        return Limits(self.max_halvings, depth, is_early)
 
 
 class State(NamedTuple):
@@ -52,7 +62,6 @@ class Kernel:
     def __init__(
         self, target: Target, size: int, settings: Settings, atlas: Atlas | None = None
     ) -> None:
-        self.has_jumps = atlas is not None
         self.low_rank = target.gram.takes_low_rank
         self._recipe = target, size, settings
         self._context = on_cpu((target, settings, atlas))
@@ -60,22 +69,16 @@ class Kernel:
         noise, seeds = np.zeros((self.capacity, size)), np.zeros(self.capacity, np.uint64)
         example = (
             Metric.of(np.ones(size), self.low_rank),
-            initial_state(np.ones(size)),
-            True,
-            True,
+            State(np.ones(size), StepSize.first()),
+            Phase.SAMPLING.value,
             noise,
             seeds,
             0,
         )
         self._executable = compiled(_advance, *self._context, *example)
 
-    def confined(self) -> "Kernel":
-        """For exploring one piece of the set. It shares this kernel's executable."""
-        target, size, settings = self._recipe
-        return Kernel(target, size, settings._replace(confined=True))
-
-    def with_atlas(self, atlas: Atlas) -> "Kernel":
-        return Kernel(*self._recipe, atlas)
+    def with_atlas(self, atlas: Atlas | None) -> "Kernel":
+        return self if atlas is None else Kernel(*self._recipe, atlas)
 
     def __call__(self, *arguments: Any) -> tuple[State, Array]:
         return self._executable(*self._context, *arguments)
@@ -87,7 +90,10 @@ class Chain:
     def __init__(
         self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
     ) -> None:
-        self.state, self.metric = initial_state(position), Metric.of(scale, kernel.low_rank)
+        self.state, self.metric = (
+            State(position, StepSize.first()),
+            Metric.of(scale, kernel.low_rank),
+        )
         self.kernel = kernel
         self.recent: Chunk | None = None
         """The last window of warm-up."""
@@ -98,32 +104,29 @@ class Chain:
 
     def warm_up(self, iterations: int) -> Iterator[Chunk]:
         windows = warmup_windows(iterations)
-        # The metric must fit a piece, not the distances between pieces.
         for length in windows:
             chunks = []
-            for chunk in self.advance(length, adapt=True, jumps=False):
+            for chunk in self.advance(length, Phase.of_window(length)):
                 chunks.append(chunk)
                 yield chunk
             self.recent = Chunk.join(chunks)
             self.metric = estimate_metric(self.metric, *self.recent[:2])
-            # The longer the window, the less its metric moves the step size.
-            step_size = self.state.step_size._replace(age=np.array(length // 10, float))
-            self.state = self.state._replace(step_size=step_size)
-        yield from self.advance(iterations - sum(windows), adapt=True)
+            self.state = self.state._replace(step_size=self.state.step_size.restarted(length))
+        yield from self.advance(iterations - sum(windows), Phase.STEP_SIZE)
 
     def log_mass(self, chunk: Chunk) -> float:
         """Roughly, of the region that these draws fill, as if it were Gaussian."""
         energy = chunk.stats[:, STATS.index("energy")].mean()
         return self.metric.log_volume - np.nan_to_num(energy, nan=np.inf)
 
-    def advance(self, iterations: int, adapt: bool = False, jumps: bool = True) -> Iterator[Chunk]:
+    def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:
         while iterations:
             count = min(iterations, self._chunk_length)
             self._noise_rng.standard_normal(out=self._noise[:count])
             self._seeds[:count] = self._seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
             self.state, output = self.kernel(
-                self.metric, self.state, adapt, jumps, self._noise, self._seeds, count
+                self.metric, self.state, phase.value, self._noise, self._seeds, count
             )
             rows = np.asarray(output).reshape(len(self._noise), -1)[:count].copy()
             chunk = Chunk(*np.hsplit(rows, self._noise.shape[1] * np.array([1, 2])))
@@ -133,9 +136,18 @@ class Chain:
             yield chunk
 
 
-def initial_state(position: np.ndarray) -> State:
-    step_size = StepSize(np.array(np.log(0.4)), np.zeros(()))
-    return State(position, step_size)
+def recall_strays(chains: list[Chain]) -> None:
+    """Move a chain that warm-up left in a local mode with no mass to where the others are."""
+    masses = np.array([chain.log_mass(chain.recent) if chain.recent else 0.0 for chain in chains])
+    best = chains[np.argmax(masses)]
+    for index in np.flatnonzero(is_negligible(masses - masses.max(), len(best.metric.scale))):
+        stray = chains[index]
+        stray.state, stray.metric, stray.recent = best.state, best.metric, best.recent
+        deque(stray.advance(50), maxlen=0)
+
+
+def statistics(draw: Draw, info: Info, step_size: Array) -> Array:
+    return jnp.array([*info, draw.log_density, draw.energy, step_size], float)
 
 
 def _advance(
@@ -144,40 +156,32 @@ def _advance(
     atlas: Atlas | None,
     metric: Metric,
     state: State,
-    adapt: Array,
-    jumps: Array,
+    phase: Array,
     noise: Array,
     seeds: Array,
     count: Array,
 ) -> tuple[State, Array]:
     def iterate(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         state, rows = carry
-        position = state.position
-        if atlas is not None:
-            position = lax.fori_loop(
-                0,
-                _JUMPS * jumps,
-                lambda k, q: jump(target, atlas, q, ~seeds[i] + k.astype(np.uint64)),
-                position,
-            )
+        position = jump(target, atlas, phase, state.position, seeds[i])
         step_size = jnp.exp(state.step_size.log_value)
         draw, info = nuts(
             integrator,
             step_size,
-            settings.max_halvings,
-            max_depth,
+            limits,
             position,
             noise[i],
             seeds[i],
         )
         tuned = state.step_size.update(info.acceptance_rate, settings.target_accept)
-        stats = jnp.array([*info, draw.log_density, draw.energy, step_size], float)
-        row = jnp.concatenate([draw.position, draw.acceleration, stats])
+        row = jnp.concatenate([draw.position, draw.acceleration, statistics(draw, info, step_size)])
         rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)
-        return State(draw.position, select(adapt, tuned, state.step_size)), rows
+        return State(
+            draw.position, select(phase < Phase.SAMPLING.value, tuned, state.step_size)
+        ), rows
 
     target = target.folded()
     integrator = integrator_for(target, metric, settings.confined)
-    max_depth = jnp.array(0 if target.rank == noise.shape[1] else MAX_DEPTH)
+    limits = settings.limits(phase, target, noise.shape[1])
     width = 2 * noise.shape[1] + len(STATS)
     return lax.fori_loop(0, count, iterate, (state, jnp.zeros(len(noise) * width)))

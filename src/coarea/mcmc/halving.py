@@ -31,8 +31,7 @@ class Step(NamedTuple):
 
 class _Trial(NamedTuple):
     step: Step
-    anchor: Point
-    """Where trials begin: the start, and after a success the reversed end."""
+    """Trials begin at its `end`: that is the start, until a division works."""
     level: Array
     checking: Array
     done: Array
@@ -42,7 +41,13 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: lax.select(condition, a, b), chosen, otherwise)
 
 
-def halving_step(integrator: Advance, step_size: Array, max_halvings: Array, start: Point) -> Step:
+def halving_step(
+    integrator: Advance,
+    step_size: Array,
+    max_halvings: Array,
+    start: Point,
+    band: Array | float = ENERGY_BAND,
+) -> Step:
     """Advance by `step_size`, halving the substep up to `max_halvings` times."""
 
     def divide(anchor: Point, level: Array) -> tuple[Point, Array, Array, Array]:
@@ -50,7 +55,7 @@ def halving_step(integrator: Advance, step_size: Array, max_halvings: Array, sta
 
         def works(outcome: Array, low: Array, high: Array) -> Array:
             # The finest division is a last resort: the tree judges its energy error.
-            accurate = (high - low <= ENERGY_BAND) | (level == max_halvings)
+            accurate = (high - low <= band) | (level == max_halvings)
             return (outcome == Outcome.OK.value) & accurate
 
         def advance(state: tuple) -> tuple:
@@ -68,24 +73,23 @@ def halving_step(integrator: Advance, step_size: Array, max_halvings: Array, sta
         return end, outcome, works(outcome, low, high), taken
 
     def attempt(trial: _Trial) -> _Trial:
-        end, outcome, worked, taken = divide(trial.anchor, trial.level)
+        anchor = trial.step.end
+        anchor = anchor._replace(momentum=jnp.where(trial.checking, -1, 1) * anchor.momentum)
+        end, outcome, worked, taken = divide(anchor, trial.level)
         searching = ~trial.checking
-        found = searching & worked
+        found = searching & (worked | (trial.level == max_halvings))
         checking = trial.checking | worked
         level = jnp.where(checking, trial.level - 1, trial.level + 1)
         mismatch = trial.checking & worked
         verdict = jnp.where(mismatch, Outcome.IRREVERSIBLE.value, Outcome.OK.value)
         step = Step(
-            select(searching, end, trial.step.end),
+            select(found, end, trial.step.end),
             jnp.where(searching, outcome, verdict),
             jnp.where(searching, trial.level, trial.step.halvings),
             trial.step.substeps + taken,
         )
-        anchor = select(found, end.reverse(), trial.anchor)
-        return _Trial(
-            step, anchor, level, checking, mismatch | (level < 0) | (level > max_halvings)
-        )
+        return _Trial(step, level, checking, mismatch | (level < 0) | (level > max_halvings))
 
     zero, no = jnp.array(0), jnp.array(False)
-    first = _Trial(Step(start, zero, zero, zero), start, zero, no, no)
+    first = _Trial(Step(start, zero, zero, zero), zero, no, no)
     return lax.while_loop(lambda trial: ~trial.done, attempt, first).step

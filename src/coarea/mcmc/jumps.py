@@ -8,11 +8,13 @@ from jax import Array, lax
 
 from coarea.geometry.gram import Dense, half_log_gram
 from coarea.geometry.projection import ROUNDING_LIMIT, Projector, project
+from coarea.mcmc.adaptation import Phase
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target, is_on_set
 
 # How far from its tangent plane a chart looks for the set, in posterior sds.
 _REACH = 10.0
+_TURNS = 4
 
 
 class Chart(NamedTuple):
@@ -43,12 +45,19 @@ class Atlas(NamedTuple):
     row_sizes: Any
 
 
-def jump(target: Target, atlas: Atlas, position: Array, seed: Array) -> Array:
-    """One Metropolis move of each kind."""
-    position = _change_chart(target, atlas.charts, position, uniform(seed, jnp.arange(3)))
-    if len(atlas.reflections):
-        position = _reflect(target, atlas, position, uniform(seed, jnp.arange(3, 5)))
-    return position
+def jump(target: Target, atlas: Atlas | None, phase: Array, position: Array, seed: Array) -> Array:
+    """A few Metropolis moves of each kind."""
+    if atlas is None:
+        return position
+
+    def move(turn: Array, position: Array) -> Array:
+        chances = uniform(~seed + turn.astype(jnp.uint64), jnp.arange(5))
+        position = _change_chart(target, atlas.charts, position, chances[:3])
+        return (
+            _reflect(target, atlas, position, chances[3:]) if len(atlas.reflections) else position
+        )
+
+    return lax.fori_loop(0, _TURNS * (phase >= Phase.STEP_SIZE.value), move, position)
 
 
 def _change_chart(target: Target, charts: Chart, position: Array, chances: Array) -> Array:

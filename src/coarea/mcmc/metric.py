@@ -4,8 +4,8 @@ import numpy as np
 
 from coarea.geometry.metric import BLOCK, Metric
 
-# Directions pay where they shorten an orbit by about this factor.
-_WORTHWHILE = 2.5
+# Each block of directions adds about this share to the cost of a step.
+_BLOCK_COST = 0.15
 # A quantile, and the mean of a squared standard normal that is clipped there.
 _CLIP, _CLIPPED_NORMAL = 0.7, 0.54
 
@@ -20,7 +20,7 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     draws = (positions - positions.mean(axis=0)) / metric.scale
     forces = metric.inverse().push(accelerations) * metric.scale
     if not np.ptp(positions, axis=0).any():
-        return metric.changed(metric.scale / np.maximum(np.abs(forces).max(axis=0), 1.0))
+        return metric.changed(metric.scale / np.sqrt(1 + np.abs(forces).max(axis=0)))
     forces -= forces.mean(axis=0)
     # Halving copes with a few sharp bends, so they must not set the scale everywhere.
     squares = forces**2
@@ -40,8 +40,15 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     if not count:
         return metric.changed(scale)
     variances, directions = _geometric_mean(draws / growth, forces, rank)
-    chosen = np.argsort(-np.abs(np.log(variances)))[: min(most, -(-count // BLOCK) * BLOCK)]
+    chosen = np.argsort(-np.abs(np.log(variances)))[: min(most, count)]
     return metric.changed(scale, directions[chosen], np.sqrt(variances[chosen]) - 1)
+
+
+def widest(metric: Metric, deviations: np.ndarray) -> float:
+    """The standard deviation along the leading principal direction, in the metric."""
+    whitened = metric.inverse().pull(deviations)
+    leading = np.linalg.qr(_principal(whitened, min(4, *whitened.shape)))[0]
+    return max(float(np.linalg.norm(whitened @ leading, 2)) / np.sqrt(len(whitened)), 1.0)
 
 
 def _useful_directions(draws: np.ndarray, forces: np.ndarray, rank: int) -> int:
@@ -50,9 +57,20 @@ def _useful_directions(draws: np.ndarray, forces: np.ndarray, rank: int) -> int:
     _, directions = _geometric_mean(draws[:half], forces[:half], rank)
     wide, stiff = (np.var(x[half:] @ directions.T, axis=0) + 1e-6 for x in (draws, forces))
     log_widths = 0.25 * np.log(wide / stiff)
-    if np.ptp(np.append(log_widths, 0.0)) < np.log(_WORTHWHILE):
-        return 0
-    return int(np.sum(np.abs(log_widths) > 0.5 * np.log(2.0)))
+    left = log_widths[np.argsort(-np.abs(log_widths))]
+    # All coordinates limit the step through their fourth powers. A wide one counts for more.
+    costs = [
+        (1 + _BLOCK_COST * blocks)
+        * _excess(left[blocks * BLOCK :], 8, draws.shape[1])
+        * _excess(-left[blocks * BLOCK :], 4, draws.shape[1])
+        for blocks in range(-(-min(rank, len(left)) // BLOCK) + 1)
+    ]
+    return BLOCK * int(np.argmin(costs))
+
+
+def _excess(logs: np.ndarray, power: int, size: int) -> float:
+    """The power mean of `size` factors, of which those that are not given, or are less, are 1."""
+    return (1 + np.expm1(power * logs[logs > 0]).sum() / size) ** (1 / power)
 
 
 def _geometric_mean(

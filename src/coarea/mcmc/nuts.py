@@ -4,19 +4,27 @@ Leaf 0 is the start, and leaves 2^j to 2^(j+1) - 1 are the subtree of doubling j
 keep their momentum pointing outwards, so time only ever runs forwards.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from coarea.mcmc.halving import halving_step, select
+from coarea.mcmc.adaptation import fall_tolerance
+from coarea.mcmc.halving import ENERGY_BAND, halving_step, select
 from coarea.mcmc.integrator import Integrator
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.rattle import Outcome
 from coarea.mcmc.target import Point
+from coarea.mcmc.u_turns import MAX_DEPTH, Leaves
 
-MAX_DEPTH = 10
 _DIVERGENCE = 1000.0
+
+
+class Limits(NamedTuple):
+    halvings: Any
+    depth: Any
+    is_falling: Any
+    """For the start of warm-up only, as it is not exact: see `fall_tolerance`."""
 
 
 class Draw(NamedTuple):
@@ -24,6 +32,10 @@ class Draw(NamedTuple):
     acceleration: Array
     log_density: Array
     energy: Array
+
+    @classmethod
+    def at(cls, point: Point) -> "Draw":
+        return cls(point.position, point.acceleration, point.log_density, point.energy)
 
 
 class Info(NamedTuple):
@@ -35,17 +47,25 @@ class Info(NamedTuple):
     reached_max_treedepth: Array
 
 
+class _End(NamedTuple):
+    point: Point
+    place: Array
+
+    def reverse(self) -> "_End":
+        return _End(self.point.reverse(), self.place)
+
+
 class _Branch(NamedTuple):
     """The subtree that is growing."""
 
     leaf: Array
     """The number of the next leaf."""
-    tip: Point
-    spans: Array
-    """Per height, the finished subtree that awaits its sibling: see `_merge`."""
+    tip: _End
+    leaves: Leaves
     height: Array
     turned: Array
-    initial_energy: Array
+    initial: Array
+    """The energy and the log density at leaf 0."""
     draw: Draw
     log_weight: Array
     info: Info
@@ -62,7 +82,7 @@ class _Branch(NamedTuple):
 
 class _Tree(NamedTuple):
     branch: _Branch
-    other_end: Point
+    other_end: _End
     draw: Draw
     log_weight: Array
 
@@ -70,13 +90,14 @@ class _Tree(NamedTuple):
 def nuts(
     integrator: Integrator,
     step_size: Array,
-    max_halvings: Array,
-    max_depth: Array,
+    limits: Limits,
     position: Array,
     noise: Array,
     seed: Array,
 ) -> tuple[Draw, Info]:
     """One transition from `position`, given standard normal `noise` and a 64-bit `seed`."""
+
+    max_halvings, max_depth, is_falling = limits
 
     def add_leaf(branch: _Branch) -> _Branch:
         leaf, info = branch.leaf, branch.info
@@ -86,17 +107,20 @@ def nuts(
             integrator.step,
             jnp.where(is_start, 0.0, step_size),
             jnp.where(is_start, 0, max_halvings),
-            branch.tip,
+            branch.tip.point,
+            jnp.where(is_falling, jnp.inf, ENERGY_BAND),
         )
-        energy = step.end.energy
-        initial_energy = jnp.where(is_start, energy, branch.initial_energy)
-        is_stable = jnp.abs(energy - initial_energy) < _DIVERGENCE
-        verdict = jnp.where(is_stable, Outcome.OK.value, Outcome.DIVERGED.value)
-        outcome = jnp.where(is_start | (step.outcome == Outcome.OK.value), verdict, step.outcome)
-        log_weight = jnp.where(outcome == Outcome.OK.value, initial_energy - energy, -jnp.inf)
+        here = jnp.stack([step.end.energy, step.end.log_density])
+        initial = jnp.where(is_start, here, branch.initial)
+        error, rise = here - initial
+        error /= fall_tolerance(is_falling, rise, len(position))
+        outcome = judge(jnp.where(is_start, Outcome.OK.value, step.outcome), error)
+        log_weight = jnp.where(outcome == Outcome.OK.value, -error, -jnp.inf)
         total = jnp.logaddexp(branch.log_weight, log_weight)
         is_chosen = is_start | (uniform(seed, leaf) < jnp.exp(log_weight - total))
-        spans, height, turned = _merge(branch.spans, leaf, step.end.momentum)
+        place = branch.tip.place + 0.5 * (branch.tip.point.momentum + step.end.momentum)
+        leaves = branch.leaves.put(leaf, step.end.momentum, place)
+        height, turned = leaves.check(leaf)
 
         # A halved step counts as rejected, so that warm-up makes halving the exception.
         acceptance = jnp.where(step.halvings > 0, 0.0, jnp.exp(jnp.minimum(log_weight, 0.0)))
@@ -109,8 +133,9 @@ def nuts(
             outcome=outcome,
             reached_max_treedepth=(height == max_depth) & (max_depth > 0) & ~turned,
         )
-        draw = select(is_chosen, _draw(step.end), branch.draw)
-        return _Branch(leaf + 1, step.end, spans, height, turned, initial_energy, draw, total, info)
+        draw = select(is_chosen, Draw.at(step.end), branch.draw)
+        tip = _End(step.end, place)
+        return _Branch(leaf + 1, tip, leaves, height, turned, initial, draw, total, info)
 
     def double(tree: _Tree) -> _Tree:
         first = tree.branch.leaf
@@ -127,17 +152,16 @@ def nuts(
         turn_round = uniform(seed, stream + 1) < 0.5
         ends = branch.tip, select(first == 0, branch.tip.reverse(), tree.other_end)
         tip, other_end = select(turn_round, ends[::-1], ends)
-        span = branch.spans[branch.height]
-        span = lax.select(turn_round, -jnp.stack([span[1], span[0], span[2]]), span)
-        spans = lax.dynamic_update_index_in_dim(branch.spans, span, branch.height, 0)
+        leaves = branch.leaves.put(0 * first, -other_end.point.momentum, other_end.place)
+        leaves = leaves.put(branch.leaf - 1, tip.point.momentum, tip.place)
         log_weight = jnp.logaddexp(tree.log_weight, branch.log_weight)
-        return _Tree(branch._replace(tip=tip, spans=spans), other_end, draw, log_weight)
+        return _Tree(branch._replace(tip=tip, leaves=leaves), other_end, draw, log_weight)
 
-    start = integrator.blank(position, noise)
+    start = _End(integrator.blank(position, noise), jnp.zeros_like(noise))
     zero, no, nothing = jnp.array(0), jnp.array(False), jnp.array(-jnp.inf)
-    spans = jnp.zeros((MAX_DEPTH + 1, 3, len(position)))
+    leaves = Leaves.empty(len(position))
     info = Info(zero, zero, jnp.array(0.0), zero, zero, no)
-    bud = _Branch(zero, start, spans, zero, no, nothing, _draw(start), nothing, info)
+    bud = _Branch(zero, start, leaves, zero, no, jnp.zeros(2), Draw.at(start.point), nothing, info)
     tree = lax.while_loop(
         lambda tree: ~tree.branch.is_stopped & (tree.branch.leaf < 1 << max_depth),
         double,
@@ -146,36 +170,9 @@ def nuts(
     return tree.draw, tree.branch.info
 
 
-def _draw(point: Point) -> Draw:
-    return Draw(point.position, point.acceleration, point.log_density, point.energy)
-
-
-def _merge(spans: Array, leaf: Array, momentum: Array) -> tuple[Array, Array, Array]:
-    """Join a new leaf to every subtree that it completes, up to the first U-turn.
-
-    A span holds a subtree's first momentum, its last, and their sum over all leaves.
-    """
-
-    def join(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        right, height, _ = state
-        left = lax.dynamic_index_in_dim(spans, height, keepdims=False)
-        total = left[2] + right[2]
-        # The two checks across the seam catch a turn that neither half nor the whole shows.
-        turned = (
-            _turns(left[0], right[1], total)
-            | _turns(left[0], right[0], left[2] + right[0])
-            | _turns(left[1], right[1], left[1] + right[2])
-        )
-        return jnp.stack([left[0], right[1], total]), height + 1, turned
-
-    span, height, turned = lax.while_loop(
-        lambda state: ((leaf >> state[1]) & 1 == 1) & ~state[2],
-        join,
-        (jnp.stack([momentum] * 3), jnp.array(0), jnp.array(False)),
+def judge(outcome: Array, energy_error: Array) -> Array:
+    """The `Outcome` of a step, with divergence counted in."""
+    verdict = jnp.where(
+        jnp.abs(energy_error) < _DIVERGENCE, Outcome.OK.value, Outcome.DIVERGED.value
     )
-    return lax.dynamic_update_index_in_dim(spans, span, height, 0), height, turned
-
-
-def _turns(first: Array, last: Array, total: Array) -> Array:
-    displacement = total - 0.5 * (first + last)
-    return (jnp.sum(first * displacement) <= 0) | (jnp.sum(last * displacement) <= 0)
+    return jnp.where(outcome == Outcome.OK.value, verdict, outcome)

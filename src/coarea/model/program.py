@@ -56,8 +56,10 @@ class Layout(tuple[Parameter, ...]):
         return {p.name: jax.ShapeDtypeStruct(p.free_shape, np.float64) for p in self}
 
     def unravel(self, flat: Any) -> Values:
-        slices = self.slices
-        return {p.name: flat[slices[p.name]].reshape(p.free_shape) for p in self}
+        # The transpose of a split is one concatenation, where each slice would pad and add.
+        split: Any = np.split if isinstance(flat, np.ndarray) else jnp.split
+        parts = split(flat, [where.stop for where in self.slices.values()][:-1])
+        return {p.name: part.reshape(p.free_shape) for p, part in zip(self, parts, strict=True)}
 
     @property
     def bounded(self) -> np.ndarray:

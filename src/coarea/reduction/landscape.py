@@ -104,6 +104,9 @@ class Landscape:
                 raise self._no_start(descent, f"{len(usable)} starts")
         points = np.vstack([given, descent.points[usable]])
         narrow = _narrow(scale, points)
+        if len(self.tight) > self.probe.size:
+            # These all lead to one best fit, but leave room around it.
+            narrow = np.maximum(narrow, self.penalised(scale, points, self.tight))
         if (narrow < 1e-3 * scale).any():
             descent, usable = self.settle(points, narrow)
             # A degenerate set looks narrow too, but shrinks again or is too thin to resolve.
@@ -114,6 +117,14 @@ class Landscape:
                 return Starts(self, descent.points, narrow, len(given))
             narrow = np.where(narrow < 1e-3 * scale, scale, narrow)
         return Starts(self, points, narrow, len(given))
+
+    def penalised(self, scale: np.ndarray, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Each width, narrowed by the penalties of these rows."""
+        if not len(rows):
+            return scale
+        _, jacobians, scales = self.probe.rows(points[:8])
+        precision = ((jacobians[:, rows] / scales[:, rows, None]) ** 2).sum(axis=1)
+        return (scale**-2 + np.median(precision, axis=0)) ** -0.5
 
     def _has_density(self, points: np.ndarray) -> np.ndarray:
         return (

@@ -20,7 +20,7 @@ from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.improper import Mass
 from coarea.reduction.landscape import Landscape, Starts
-from coarea.reduction.rows import Method
+from coarea.reduction.lifting import Method, choose_lifted
 from coarea.reduction.solvers import choose_solver
 from coarea.reduction.surface import Surface, coupled_parameters
 from coarea.reduction.target import ReducedTarget
@@ -41,14 +41,12 @@ class Reduction:
         is_met = np.abs(gaps) < 1e-12 * row_norms(jacobians * self.starts.scale)
         return np.hstack([points, np.where(is_met, 0.0, gaps / scales)[:, self.target.lifted_rows]])
 
-    @property
+    @cached_property
     def scale(self) -> np.ndarray:
         """The width of each coordinate of a position, narrowed by the penalties."""
         landscape, lifted = self.starts.landscape, self.target.lifted_rows
-        _, jacobians, scales = landscape.probe.rows(self.starts.points[:8])
-        penalised = np.setdiff1d(landscape.soft, lifted)
-        precision = ((jacobians[:, penalised] / scales[:, penalised, None]) ** 2).sum(axis=1)
-        scale = (self.starts.scale**-2 + np.median(precision, axis=0)) ** -0.5
+        penalties = np.setdiff1d(landscape.soft, lifted)
+        scale = landscape.penalised(self.starts.scale, self.starts.points, penalties)
         return np.append(scale, np.ones(len(lifted)))
 
     @cached_property
@@ -122,7 +120,7 @@ def _solve(
 
 def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     landscape = starts.landscape
-    density, lifted = landscape.density, landscape.survey.choose_lifted(method)
+    density, lifted = landscape.density, choose_lifted(starts, method)
     noisy = density.rows_where(list(lifted))
     rigid = starts.choose_rows(landscape.rigid)
     rows = np.array([*rigid.kept, *noisy], int)

@@ -1,19 +1,11 @@
 """Judge the constraint rows from their values in the cloud."""
 
-from typing import Literal
-
 import numpy as np
 
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.rank import involved_columns
-from coarea.geometry.sparse import SparseJacobians, row_norms
 from coarea.reduction.cloud import Cloud
 from coarea.reduction.probe import Probe
-
-Method = Literal["auto", "manifold", "penalty"]
-
-# A penalty this many times narrower than the cloud shortens every step by as much.
-_TIGHT = 4.0
 
 
 class RowSurvey:
@@ -52,29 +44,6 @@ class RowSurvey:
         ).any(axis=0)
         self._check_scales()
         self._check_gradients()
-
-    def choose_lifted(self, method: Method) -> tuple[bool, ...]:
-        """Lift a tight constraint, unless it leaves no direction free to move along."""
-        lifted = []
-        for constraint in self._density.constraints:
-            if not constraint.is_soft or method != "auto":
-                lifted.append(constraint.is_soft and method == "manifold")
-                continue
-            rows = self._density.rows_of(constraint)
-            stiffness = self.jacobians[:, rows] / np.abs(self.scales[:, rows, None])
-            if isinstance(stiffness, SparseJacobians):
-                is_stiff = constraint.has_free_scale or np.median(row_norms(stiffness)) > _TIGHT
-                lifted.append(bool(is_stiff and len(rows) <= involved_columns(stiffness).sum()))
-                continue
-            stiffness = stiffness[:, :, involved_columns(stiffness)]
-            singular_values = np.quantile(np.linalg.svd(stiffness, compute_uv=False), 0.75, axis=0)
-            m, n = stiffness.shape[1:]
-            if m > n:
-                is_ridge = n > 0 and singular_values[0] > 100 * max(singular_values[-1], 1.0)
-                lifted.append(bool(is_ridge and m <= 100))
-            else:
-                lifted.append(bool(constraint.has_free_scale or singular_values[0] > _TIGHT))
-        return tuple(lifted)
 
     def _check_scales(self) -> None:
         free = self._density.rows_where([c.has_free_scale for c in self._density.constraints])

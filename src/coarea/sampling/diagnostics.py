@@ -1,6 +1,7 @@
 """Say when the draws cannot be trusted, and what to do about it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,13 +9,25 @@ from coarea.geometry.projection import TOLERANCE
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
 from coarea.model.program import Program, element_label
-from coarea.sampling.chains import Draws
+from coarea.sampling.draws import Draws
 
 _MAX_RHAT = 1.01
 _ESS_PER_CHAIN = 100
 # Ranking every element would take longer than sampling it. Cheap statistics pick the suspects.
 _SUSPECTS = 2
 _THINNED_DRAWS = 1000
+_BLOCK, _FOLDS = 256, 8
+
+
+class _Elements(NamedTuple):
+    """A block of one variable's elements, small enough to be copied."""
+
+    name: str
+    draws: np.ndarray
+    """(chains, draws, elements)."""
+    first: int
+    noise: np.ndarray
+    """A constraint may pin an element, which leaves only the projection's error."""
 
 
 def diagnose(
@@ -23,63 +36,84 @@ def diagnose(
     """The problems with a run.
 
     `scatter` holds values at points scattered off the level set, which show how wide each
-    parameter would be without it. `isolated` says that the constraints leave no freedom.
+    variable would be without it. `isolated` says that the constraints leave no freedom.
     """
-    chains, length = draws.residuals.shape
-    labels = [
-        (name, draws.values[name].shape[2:], index)
-        for name in program.parameters
-        for index in range(draws.values[name][0, 0].size)
-    ]
-    stride = max(length // _THINNED_DRAWS, 1)
-    arrays = {x: draws.values[x].reshape(chains, length, -1) for x in program.parameters}
-    thinned = np.concatenate([array[:, ::stride] for array in arrays.values()], axis=2)
+    names = [name for name in program.parameters if name in draws.values]
+    has_all = len(names) == len(program.parameters)
+    if not has_all:
+        names = [name for name, x in draws.values.items() if x.dtype.kind == "f" and x.size]
+    blocks = [block for name in names for block in _blocks(name, draws.values[name], scatter[name])]
+    places = [(block, i) for block in blocks for i in range(block.draws.shape[2])]
+
+    def label(element: int | np.integer) -> str:
+        block, index = places[element]
+        return element_label(block.name, draws.values[block.name].shape[2:], block.first + index)
 
     diverged = draws.stats[..., STATS.index("outcome")] == Outcome.DIVERGED
     if diverged.any():
-        shifts = [_shift(array, diverged) for array in arrays.values()]
-        culprit = element_label(*labels[int(np.argmax(np.concatenate(shifts)))])
+        shifts = [_shift(block.draws, diverged) for block in blocks]
+        where = f", at unusual values of {label(np.argmax(np.hstack(shifts)))!r}" if blocks else ""
         yield (
-            f"{diverged.sum()} of {diverged.size} transitions diverged, at unusual values of "
-            f"{culprit!r}. The draws may be biased there. Raise `target_accept`, write a "
-            "hierarchical prior non-centred, or declare the bounds beyond which the density is "
-            "zero or NaN."
+            f"{diverged.sum()} of {diverged.size} transitions diverged{where}. The draws may be "
+            "biased there. Raise `target_accept`, write a hierarchical prior non-centred, or "
+            "declare the bounds beyond which the density is zero or NaN."
         )
-    if length < 8:
+    chains, length = _folded(diverged).shape
+    if length < 8 or not blocks:
         return
 
-    # A constraint may pin an element, which leaves only the projection's error to diagnose.
-    widths = np.concatenate([np.ptp(scatter[name], axis=0).ravel() for name in arrays])
-    noise = TOLERANCE * np.nan_to_num(widths, posinf=0) + 1e-15 * np.abs(thinned[0, 0])
-    free = np.ptp(thinned, axis=(0, 1)) > 10 * noise
-    # Reflections change signs even where nothing else moves.
-    frozen = np.flatnonzero((np.ptp(np.abs(thinned), axis=1) <= 10 * noise).all(axis=1))
-    if len(frozen) and not isolated:
+    stride = max(length // _THINNED_DRAWS, 1)
+    moves, scores = zip(
+        *(_screen(_folded(x.draws)[:, ::stride], x.noise) for x in blocks), strict=True
+    )
+    frozen = np.flatnonzero(~np.any(moves, axis=0))
+    if len(frozen) and has_all and not isolated:
         yield (
             f"Chain {', '.join(map(str, frozen))} is frozen: {program.parameters[0]!r} and all "
             "other parameters kept their starting values. Look for a density or a constraint "
             "that is not smooth there, or pass `init`."
         )
         return
-    if free.any():
-        suspects = np.flatnonzero(free)[_suspects(thinned[..., free])]
-        rhat, ess = _rank_statistics(thinned[..., suspects])
-        enough = _ESS_PER_CHAIN * chains
-        if stride > 1 and (rhat.max() > _MAX_RHAT or ess.min() < enough):
-            whole = [arrays[labels[i][0]][..., labels[i][2]] for i in suspects]
-            rhat, ess = _rank_statistics(np.stack(whole, axis=-1))
-        if rhat.max() > _MAX_RHAT:
-            yield (
-                f"R-hat is {rhat.max():.3f} for {element_label(*labels[suspects[rhat.argmax()]])!r}"
-                f", above {_MAX_RHAT}: the chains disagree. Raise `draws` and `warmup`; if it "
-                "stays high, look for several modes or a parameter that nothing identifies."
-            )
-        if ess.min() < enough:
-            yield (
-                f"The effective sample size (ESS) is {ess.min():.0f} for "
-                f"{element_label(*labels[suspects[ess.argmin()]])!r}, below {enough}. "
-                "Raise `draws`, or write a hierarchical prior non-centred."
-            )
+    score = np.hstack(scores)
+    suspects = np.unique(np.argsort(score, axis=1)[:, -_SUSPECTS:])
+    suspects = suspects[score[0, suspects] >= 0]
+    if not len(suspects):
+        return
+    series = np.stack([_folded(places[x][0].draws[..., places[x][1]]) for x in suspects])
+    rhat, ess = _rank_statistics(series[..., ::stride])
+    enough = _ESS_PER_CHAIN * min(chains, 4)
+    if stride > 1 and (rhat.max() > _MAX_RHAT or ess.min() < enough):
+        rhat, ess = _rank_statistics(series)
+    if rhat.max() > _MAX_RHAT:
+        yield (
+            f"R-hat is {rhat.max():.3f} for {label(suspects[rhat.argmax()])!r}, above {_MAX_RHAT}: "
+            "the chains disagree. Raise `draws` and `warmup`; if it stays high, look for several "
+            "modes or a parameter that nothing identifies."
+        )
+    if ess.min() < enough:
+        yield (
+            f"The effective sample size (ESS) is {ess.min():.0f} for "
+            f"{label(suspects[ess.argmin()])!r}, below {enough}. "
+            "Raise `draws`, or write a hierarchical prior non-centred."
+        )
+
+
+def _blocks(name: str, array: np.ndarray, scatter: np.ndarray) -> Iterator[_Elements]:
+    flat = array.reshape(*array.shape[:2], -1)
+    widths = np.nan_to_num(np.ptp(scatter, axis=0).ravel(), posinf=0)
+    noise = 10 * (TOLERANCE * widths + 1e-15 * np.abs(flat[0, 0]))
+    for first in range(0, flat.shape[2], _BLOCK):
+        yield _Elements(name, flat[..., first : first + _BLOCK], first, noise[first:][:_BLOCK])
+
+
+def _folded(array: np.ndarray) -> np.ndarray:
+    """Many short chains as a few long ones, each made of neighbours, which share their starts."""
+    chains, length = array.shape[:2]
+    if chains <= 2 * _FOLDS:
+        return array
+    members = min(chains // _FOLDS, -(-10 * _THINNED_DRAWS // length))
+    picked = chains // _FOLDS * np.arange(_FOLDS)[:, None] + np.arange(members)
+    return array[picked].reshape(_FOLDS, -1, *array.shape[2:])
 
 
 def _shift(array: np.ndarray, where: np.ndarray) -> np.ndarray:
@@ -88,21 +122,25 @@ def _shift(array: np.ndarray, where: np.ndarray) -> np.ndarray:
     return np.abs((array < typical).mean(axis=(0, 1)) + (array <= typical).mean(axis=(0, 1)) - 1)
 
 
-def _suspects(draws: np.ndarray) -> np.ndarray:
-    """The elements whose level or spread varies most between stretches of the chains."""
+@np.errstate(all="ignore")
+def _screen(draws: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which chains move, and how much each element's level and spread vary between stretches.
+
+    An element that is pinned scores -1.
+    """
     chains, length, size = draws.shape
+    # Reflections change signs even where nothing else moves.
+    moves = (np.ptp(np.abs(draws), axis=1) > noise).any(axis=1)
     centred = draws - draws.mean(axis=(0, 1))
     centred /= np.abs(centred).mean(axis=(0, 1))
-    worst = []
+    scores = []
     # Bounded transforms, so that heavy tails do not hide a slow drift.
-    for signal in (np.tanh(centred), np.minimum(np.abs(centred), 3.0)):
+    for signal in (centred / (1 + np.abs(centred)), np.minimum(np.abs(centred), 3.0)):
+        variance = np.maximum(signal.var(axis=(0, 1)), 1e-12)
         for pieces in (2, min(20, length // 2)):
-            means = (
-                signal[:, : length // pieces * pieces].reshape(chains * pieces, -1, size).mean(1)
-            )
-            ratio = means.var(axis=0) / np.maximum(signal.var(axis=(0, 1)), 1e-12)
-            worst.append(np.argsort(ratio)[-_SUSPECTS:])
-    return np.unique(worst)
+            stretches = signal[:, : length // pieces * pieces].reshape(chains * pieces, -1, size)
+            scores.append(stretches.mean(axis=1).var(axis=0) / variance)
+    return moves, np.where(np.ptp(draws, axis=(0, 1)) > noise, np.nan_to_num(scores), -1.0)
 
 
 @np.errstate(all="ignore")
@@ -110,7 +148,6 @@ def _rank_statistics(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """R-hat, and the lesser of bulk and tail ESS."""
     from arviz_stats.base import array_stats
 
-    draws = np.moveaxis(draws, -1, 0)
     bulk, tail = array_stats.ess(draws), array_stats.ess(draws, method="tail", prob=(0.05, 0.95))
     if draws.shape[1] == 1:
         half = draws.shape[2] // 2

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from coarea.compilation import cores
 from coarea.errors import ModelError
 from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import Linearise, descend
@@ -14,18 +15,16 @@ from coarea.geometry.rank import involved_columns
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import SparseJacobians
 from coarea.geometry.windows import connect_in_windows
+from coarea.mcmc.adaptation import is_negligible
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece, fit_atlas
-from coarea.mcmc.chain import Chain, Chunk, Kernel
+from coarea.mcmc.chain import Chain, Chunk, Kernel, Settings
 from coarea.mcmc.jumps import Atlas
 from coarea.reduction.reduce import Reduction
 from coarea.reduction.target import ReducedTarget
-from coarea.sampling.chains import cores
 
 MAX_PIECES = 64
 # A chain rarely crosses a valley of the density that is this many nats deep.
 _VALLEY = 2.5
-# Rough masses further below the greatest than this, in nats, are too small to be seen.
-_NEGLIGIBLE = 14.0
 # Means of this many draws hold this share of the variance where about 1 draw in 10 is effective.
 _BATCH, _SLOW = 60, 0.15
 
@@ -55,43 +54,40 @@ class Pieces:
         self._peaks = self._connect(self._points)
 
     @np.errstate(all="ignore")
-    def prepare(self, kernel: Kernel, chains: int) -> tuple[Kernel, np.ndarray]:
-        """The kernel to sample with, and a starting position for each chain."""
+    def prepare(self, settings: Settings, chains: int) -> tuple[Atlas | None, np.ndarray]:
+        """The jumps that are needed, and a starting position for each chain."""
         reduction, starts = self._reduction, self._reduction.starts
-        positions = reduction.positions(np.resize(starts.points, (chains, starts.points.shape[1])))
+        positions = reduction.positions(starts.points[:chains])
+        # Chains that share a start are neighbours, which the diagnostics rely on.
+        positions = positions[np.arange(chains) * len(positions) // chains]
         if len(np.unique(self._peaks)) == 1:
-            return kernel, positions
+            return None, positions
 
-        pieces, is_stranded = self._survey(kernel.confined())
-        if len(pieces) > 1 or is_stranded:
-            kernel = self._with_jumps(kernel, pieces)
+        target = reduction.target
+        confined = Kernel(target, target.size, settings._replace(confined=True))
+        pieces, is_stranded = self._survey(confined)
+        atlas = self._jumps(confined, settings, pieces) if len(pieces) > 1 or is_stranded else None
         if starts.n_given and not is_stranded:
-            return kernel, positions
+            return atlas, positions
         weights = np.exp([piece.log_mass - pieces[0].log_mass for piece in pieces])
         chosen = np.searchsorted(
             np.cumsum(weights) / weights.sum(), (np.arange(chains) + 0.5) / chains
         )
         draws = [self._landscape.rng.choice(pieces[index].draws) for index in chosen]
-        return kernel, np.stack(draws)
+        return atlas, np.stack(draws)
 
     @np.errstate(all="ignore")
-    def bridge_bottlenecks(self, chains: list[Chain]) -> None:
-        """If warm-up was slow to get round a small connected set, let the chains jump along it."""
-        target, involved = self._reduction.target, self._involved
-        draws = np.array([chain.recent.positions if chain.recent else [] for chain in chains])
+    def bridge_bottlenecks(self, draws: list[np.ndarray], scale: np.ndarray) -> Atlas | None:
+        """Jumps along a small connected set, if these chains were slow to get round it."""
+        target, involved, length = self._reduction.target, self._involved, len(draws[0])
         is_small = 0 < len(involved) + target.n_lifted - target.rank <= MAX_CURVED_DIMENSION
-        if chains[0].kernel.has_jumps or not is_small or draws.shape[1] < 2 * _BATCH:
-            return
-        if target.size**2 > MAX_ENTRIES / 100:
-            return
-        series = draws[:, : draws.shape[1] // _BATCH * _BATCH, involved]
+        if not is_small or length < 2 * _BATCH or target.size**2 > MAX_ENTRIES / 100:
+            return None
+        series = np.array(draws)[:, : length // _BATCH * _BATCH, involved]
         means = series.reshape(-1, _BATCH, len(involved)).mean(axis=1)
         if np.nanmax(means.var(axis=0) / series.var(axis=(0, 1)), initial=0) < _SLOW:
-            return
-        whole = Piece(np.vstack(list(draws)), chains[0].metric.scale, 0.0)
-        kernel = chains[0].kernel.with_atlas(self._atlas([whole]))
-        for chain in chains:
-            chain.kernel = kernel
+            return None
+        return self._atlas([Piece(np.vstack(draws), scale, 0.0)])
 
     def _atlas(self, pieces: list[Piece]) -> Atlas:
         target, rows = self._reduction.target, self._reduction.linearise
@@ -153,7 +149,7 @@ class Pieces:
         """Drop those with no mass to speak of, and those that lead to a heavier one."""
         pieces = sorted(pieces, key=lambda piece: -piece.log_mass)
         masses = np.array([piece.log_mass for piece in pieces])
-        pieces = pieces[: np.sum(~_is_negligible(masses, len(pieces[0].scale)))]
+        pieces = pieces[: np.sum(~is_negligible(masses - masses[0], len(pieces[0].scale)))]
         peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
         distinct: list[tuple[int, Piece]] = []
         for piece, own in zip(pieces, peaks, strict=True):
@@ -173,11 +169,12 @@ class Pieces:
         size = self._points.shape[1]
         return np.vstack([x.draws[:: len(x.draws) // count][:count, :size] for x in pieces])
 
-    def _with_jumps(self, kernel: Kernel, scouted: list[Piece]) -> Kernel:
+    def _jumps(self, confined: Kernel, settings: Settings, scouted: list[Piece]) -> Atlas:
         ends = [(piece.draws[-1], piece.scale) for piece in scouted]
-        pieces = self._explore(kernel.confined(), ends, 150, 1500 if len(scouted) < 8 else 500)
+        pieces = self._explore(confined, ends, 150, 1500 if len(scouted) < 8 else 500)
         pieces.sort(key=lambda piece: -piece.log_mass)
-        kernel = kernel.with_atlas(self._atlas(pieces))
+        target, atlas = self._reduction.target, self._atlas(pieces)
+        kernel = Kernel(target, target.size, settings, atlas)
 
         # A trial run from each piece must be seen to reach the others.
         trials = self._explore(kernel, [(piece.draws[-1], piece.scale) for piece in pieces], 0, 640)
@@ -186,7 +183,7 @@ class Pieces:
         peaks = self._connect(points, np.append(np.repeat(groups, 4), np.repeat(groups, 16)))
         if len(np.unique(peaks)) > 1:
             raise self._refusal(f"has {len(pieces)} pieces, and no move between them was accepted")
-        return kernel
+        return atlas
 
     def _refusal(self, problem: str) -> ModelError:
         names = ", ".join(dict.fromkeys(repr(c.name) for c in self._landscape.density.constraints))
@@ -194,21 +191,6 @@ class Pieces:
             f"The level set of {names} {problem}, so their weights cannot be found. Choose the "
             "piece you mean with bounds on a parameter or with one more constraint."
         )
-
-
-def recall_strays(chains: list[Chain]) -> None:
-    """Move a chain that warm-up left in a local mode with no mass to where the others are."""
-    masses = np.array([chain.log_mass(chain.recent) if chain.recent else 0.0 for chain in chains])
-    best = chains[np.argmax(masses)]
-    for index in np.flatnonzero(_is_negligible(masses, len(best.metric.scale))):
-        stray = chains[index]
-        stray.state, stray.metric, stray.recent = best.state, best.metric, best.recent
-        deque(stray.advance(50), maxlen=0)
-
-
-def _is_negligible(log_masses: np.ndarray, size: int) -> np.ndarray:
-    """The estimates get rougher with the dimension."""
-    return log_masses < log_masses.max() - _NEGLIGIBLE - size / 2
 
 
 def _piece_of(chain: Chain, warmup: int, draws: int) -> Piece:

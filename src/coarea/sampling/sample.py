@@ -1,32 +1,38 @@
 """Draw from a model."""
 
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, get_args
 
+import jax
 import numpy as np
 
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ModelError, SamplingWarning
-from coarea.mcmc.chain import Chain, Kernel, Settings
+from coarea.mcmc.chain import Settings
 from coarea.model.model import Model, require_model
+from coarea.reduction.lifting import Method
 from coarea.reduction.reduce import reduce
-from coarea.reduction.rows import Method
 from coarea.reduction.target import ReducedTarget
-from coarea.sampling.chains import allocate, collect, warm_up
+from coarea.sampling.chains import Job, run_in_batch, run_on_threads
 from coarea.sampling.diagnostics import diagnose
+from coarea.sampling.draws import Draws, record
 from coarea.sampling.init import Init, read_init
-from coarea.sampling.pieces import Pieces, recall_strays
+from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.trace import build_trace
 
 if TYPE_CHECKING:
     from xarray import DataTree
 
-TARGET_ACCEPT = 0.9
+# A step on a curved set can also fail to land, so it pays to keep it shorter.
+_ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9
 _MAX_HALVINGS = 8
+# A GPU needs about this many chains to make up for its slow start on each operation.
+_MANY_CHAINS = 256
 
 
 def sample(
@@ -38,8 +44,11 @@ def sample(
     seed: int | None = None,
     init: Init | None = None,
     method: Method = "auto",
-    target_accept: float = TARGET_ACCEPT,
+    target_accept: float | None = None,
     progress: bool | None = None,
+    var_names: str | Sequence[str] | None = None,
+    thin: int = 1,
+    vectorize: bool | None = None,
 ) -> "DataTree":
     """Sample a model with NUTS on the set where its constraints hold.
 
@@ -58,9 +67,17 @@ def sample(
         How soft constraints are sampled: "manifold" lifts them, "penalty" leaves them in the
         density, and "auto" chooses for each. It changes the speed, never the distribution.
     target_accept
-        The mean acceptance that warm-up aims for. A higher one gives shorter steps.
+        The mean acceptance that warm-up aims for. A higher one gives shorter steps. The
+        default is 0.9 on a curved level set, and 0.8 otherwise.
     progress
         Whether to show a progress bar. By default, terminals and notebooks get one.
+    var_names
+        The parameters and derived quantities to keep. The default is all.
+    thin
+        Keep every so many of the draws.
+    vectorize
+        Whether to run the chains as one batch on JAX's default device, with orbits of a shared
+        length. By default, 256 chains or more are run so if that device is a GPU.
 
     Returns
     -------
@@ -68,14 +85,22 @@ def sample(
         In ArviZ's layout: `posterior`, `sample_stats`, and `observed_data` if there is any.
     """
     require_model(model, "sample")
-    for name, count, least in (("draws", draws, 1), ("warmup", warmup, 0), ("chains", chains, 1)):
+    counts = ("draws", draws, 1), ("warmup", warmup, 0), ("chains", chains, 1), ("thin", thin, 1)
+    for name, count, least in counts:
         check_integer(name, count, least)
+    if thin > draws:
+        raise ModelError(f"`thin` is {thin}, so none of the {draws} draws would be kept.")
     if method not in get_args(Method):
         raise ModelError(f"`method` must be 'auto', 'manifold' or 'penalty', not {method!r}.")
-    if not (isinstance(target_accept, Real) and 0 < target_accept < 1):
+    if not (target_accept is None or (isinstance(target_accept, Real) and 0 < target_accept < 1)):
         raise ModelError(f"`target_accept` must lie between 0 and 1, not {target_accept!r}.")
+    if vectorize is None:
+        vectorize = jax.default_backend() != "cpu" and chains >= _MANY_CHAINS
+    elif not isinstance(vectorize, bool):
+        raise ModelError(f"`vectorize` must be True, False or None, not {vectorize!r}.")
+    result = Draws(model.program, chains, draws, thin, var_names)
     trace, problems = run(
-        model, draws, warmup, chains, seed_sequence(seed), init, method, target_accept, progress
+        model, result, warmup, seed_sequence(seed), init, method, target_accept, progress, vectorize
     )
     for problem in problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
@@ -84,46 +109,45 @@ def sample(
 
 def run(
     model: Model,
-    draws: int,
+    draws: Draws,
     warmup: int,
-    chains: int,
     seed: np.random.SeedSequence,
     init: Init | None = None,
     method: Method = "auto",
-    target_accept: float = TARGET_ACCEPT,
+    target_accept: float | None = None,
     progress: bool | None = False,
+    vectorize: bool = False,
 ) -> tuple["DataTree", list[str]]:
-    """The trace, and what is wrong with it."""
-    search_seed, scout_seed, *chain_seeds = seed.spawn(2 + chains)
-    program, rng = model.program, np.random.default_rng(search_seed)
+    """Fill `draws`. Returns the trace, and what is wrong with it."""
+    search_seed, scout_seed = seed.spawn(2)
+    program, rng, chains = model.program, np.random.default_rng(search_seed), len(draws.stats)
     given = None if init is None else read_init(program, init, chains)
-    result = allocate(program, chains, draws)
-    settings = Settings(float(target_accept), _MAX_HALVINGS if model.constraints else 0)
 
     with (
         one_blas_thread(),
-        progress_bar(progress, chains * (warmup + draws)) as report,
+        progress_bar(progress, chains * (warmup + draws.iterations)) as report,
         ThreadPoolExecutor(1) as pool,
     ):
         reduction = reduce(model, method, rng, given)
-        target, scale = reduction.target, reduction.scale
+        target = reduction.target
+        usual = _ACCEPT_IF_FLAT if target.is_flat or vectorize else _ACCEPT_IF_CURVED
+        settings = Settings(float(target_accept or usual), _MAX_HALVINGS)
         # The second core prepares the rest while the first compiles the sampler.
-        pieces, record = pool.submit(Pieces, reduction, scout_seed), pool.submit(_recorder, target)
-        kernel = Kernel(target, target.size, settings)
-        kernel, starts = pieces.result().prepare(kernel, chains)
-        runs = [Chain(kernel, x, scale, seed) for x, seed in zip(starts, chain_seeds, strict=True)]
-        warm_up(runs, warmup, report)
-        recall_strays(runs)
-        pieces.result().bridge_bottlenecks(runs)
-        collect(runs, record.result(), result, report)
+        pieces = pool.submit(Pieces, reduction, scout_seed)
+        recorder = pool.submit(_recorder, target, draws)
+        job = Job(reduction, settings, pieces, warmup, seed, report, draws)
+        if vectorize:
+            run_in_batch(job)
+        else:
+            run_on_threads(job, recorder)
 
-    scatter, _ = record.result()(starts[0] + scale * rng.standard_normal((4, target.size)))
-    problems = list(
-        diagnose(program, result, scatter, isolated=target.rank >= target.density.layout.size)
-    )
+    start = reduction.positions(reduction.starts.points[:1])
+    scatter, _ = recorder.result()(start + reduction.scale * rng.standard_normal((4, target.size)))
+    is_isolated = target.rank >= target.density.layout.size
+    problems = list(diagnose(program, draws, scatter, is_isolated))
     constraints = zip(target.density.constraints, target.lifted, strict=True)
     lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-    return build_trace(model, result, {"lifted": lifted, "solver": target.solver}), problems
+    return build_trace(model, draws, {"lifted": lifted, "solver": target.solver}), problems
 
 
 def check_integer(name: str, value: Any, least: int) -> None:
@@ -137,9 +161,9 @@ def seed_sequence(seed: int | None) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed)
 
 
-def _recorder(target: ReducedTarget) -> Rowwise:
-    width = sum(value.size for value in target.density.traced_values.types.values())
-    record = Rowwise(ReducedTarget.record, target, target.size, width, batch=1024)
+def _recorder(target: ReducedTarget, draws: Draws) -> Rowwise:
+    width = target.size + sum(value[0, 0].size for value in draws.values.values())
+    recorder = Rowwise(record, (target, draws.wanted), target.size, width, batch=1024)
     for module in ("arviz_base", "arviz_stats.base"):
         import_module(module)
-    return record
+    return recorder

@@ -7,7 +7,7 @@ import numpy as np
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
 from coarea.model.model import Model
-from coarea.sampling.chains import Draws
+from coarea.sampling.draws import Draws
 
 if TYPE_CHECKING:
     from xarray import DataTree

@@ -1,0 +1,130 @@
+"""Run many chains as one vectorised program on JAX's default device, and tune them together."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from coarea.geometry.metric import Metric
+from coarea.mcmc.adaptation import Phase, StepSize, is_negligible, warmup_windows
+from coarea.mcmc.chain import STATS, Settings, statistics
+from coarea.mcmc.halving import select
+from coarea.mcmc.integrator import integrator_for
+from coarea.mcmc.jumps import Atlas, jump
+from coarea.mcmc.lockstep import hmc
+from coarea.mcmc.metric import estimate_metric, widest
+from coarea.mcmc.target import Target
+
+# The metric is fitted on the host, to as many chains as give about this many numbers.
+_MAX_TRACKED, _TRACKED_NUMBERS = 64, 10_000_000
+
+
+class _State(NamedTuple):
+    positions: Any
+    step_size: StepSize
+    key: Any
+
+
+class Batch:
+    """The step size, the metric and the length of the orbits are shared by all chains."""
+
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        atlas: Atlas | None,
+        positions: np.ndarray,
+        scale: np.ndarray,
+        seed: np.random.SeedSequence,
+    ) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._context = _on_device((target, settings))
+        self._state = _State(positions, StepSize.first(), jax.random.key(self._rng.integers(2**63)))
+        self.atlas, self.metric = atlas, Metric.of(scale, target.gram.takes_low_rank)
+        self._duration = np.pi
+        self.recent = np.zeros((0, 0, len(scale)))
+        """The last window of warm-up: (tracked chains, iterations, n)."""
+
+    def fit_metric(self, warmup: int) -> Iterator[None]:
+        """The windows of a warm-up of this length. It yields after each iteration."""
+        count, size = self._state.positions.shape
+        for length in warmup_windows(warmup):
+            tracked = np.clip(_TRACKED_NUMBERS // (length * size), 2, _MAX_TRACKED)
+            stride = -(-count // int(tracked))
+            first, kept, energies = np.asarray(self._state.positions), [], np.zeros(count)
+            for positions, accelerations, stats in self.advance(length, Phase.of_window(length)):
+                kept.append(np.stack([positions[::stride], accelerations[::stride]]))
+                energies = np.asarray(stats)[:, STATS.index("energy")]
+                yield
+            self.recent, forces = np.stack(kept, axis=2)
+            is_healthy = self._recall_strays(first, energies)[::stride]
+            self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (self.recent, forces)))
+            self._state = self._state._replace(step_size=self._state.step_size.restarted(length))
+
+    def advance(self, iterations: int, phase: Phase) -> Iterator[tuple[Array, Array, Array]]:
+        """The positions, accelerations and statistics of each iteration, on the device."""
+        tuning = _on_device((self.atlas, self.metric, self._duration, phase.value))
+        for _ in range(iterations):
+            self._state, accelerations, stats = _advance(*self._context, *tuning, self._state)
+            yield self._state.positions, accelerations, stats
+
+    def _fit(self, draws: np.ndarray, forces: np.ndarray) -> None:
+        # About each chain's own mean, since the metric must fit a piece.
+        draws, forces = (
+            np.vstack(list(x - x.mean(axis=1, keepdims=True))) for x in (draws, forces)
+        )
+        self.metric = estimate_metric(self.metric, draws, forces)
+        # Orbits of up to half a period make successive draws of the widest direction uncorrelated.
+        self._duration = np.pi * widest(self.metric, draws)
+
+    def _recall_strays(self, first: np.ndarray, energies: np.ndarray) -> np.ndarray:
+        """A step that suits the others cannot free these. Returns which chains were healthy."""
+        positions = np.array(self._state.positions)
+        lag = np.nan_to_num(np.nanmedian(energies) - energies, nan=-np.inf)
+        is_healthy = ~is_negligible(lag, len(first[0])) & (
+            np.abs(positions - first) > 1e-6 * self.metric.scale
+        ).any(axis=1)
+        if is_healthy.any():
+            positions[~is_healthy] = self._rng.choice(positions[is_healthy], (~is_healthy).sum())
+            self._state = self._state._replace(positions=positions)
+        return is_healthy
+
+
+def _on_device(tree: Any) -> Any:
+    return jax.device_put(tree, jax.devices()[0])
+
+
+@jax.jit
+def _advance(
+    target: Target,
+    settings: Settings,
+    atlas: Atlas | None,
+    metric: Metric,
+    duration: Array,
+    phase: Array,
+    state: _State,
+) -> tuple[_State, Array, Array]:
+    target, (count, size) = target.folded(), state.positions.shape
+    key, *keys = jax.random.split(state.key, 4)
+    noise, seeds = jax.random.normal(keys[0], (count, size)), jax.random.bits(keys[1], (count,))
+    step_size, limits = jnp.exp(state.step_size.log_value), settings.limits(phase, target, size)
+    longest = jnp.minimum(duration / step_size, (1 << limits.depth) - 1)
+    n_steps = jnp.ceil(jax.random.uniform(keys[2]) * longest).astype(int)
+    integrator = integrator_for(target, metric)
+
+    def transition(position: Array, noise: Array, seed: Array) -> tuple[Array, Array, Array]:
+        position = jump(target, atlas, phase, position, seed)
+        tuning = step_size, n_steps, limits.halvings, limits.is_falling
+        draw, info = hmc(integrator, *tuning, position, noise, seed)
+        return draw.position, draw.acceleration, statistics(draw, info, step_size)
+
+    positions, accelerations, stats = jax.vmap(transition)(state.positions, noise, seeds)
+    column = dict(zip(STATS, stats.T, strict=True))
+    is_whole = column["step_halvings"] == 0
+    acceptance = column["acceptance_rate"] @ is_whole / jnp.maximum(is_whole.sum(), 1)
+    tuned = state.step_size.update(acceptance, settings.target_accept)
+    tuned = select((phase < Phase.SAMPLING.value) & is_whole.any(), tuned, state.step_size)
+    return _State(positions, tuned, key), accelerations, stats

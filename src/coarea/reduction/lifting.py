@@ -1,0 +1,90 @@
+"""Choose between lifting a soft constraint and leaving it as a penalty.
+
+A penalty shortens every step in proportion to its stiffness, unless the metric can absorb it: so
+what counts is how it bends. Lifting removes that at a fixed cost for each step. The thresholds
+are where the two broke even in `benchmarks/lifting.py`.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+from coarea.geometry.feasible import descend
+from coarea.geometry.ordering import MAX_DENSE
+from coarea.geometry.rank import involved_columns
+from coarea.geometry.sparse import Jacobians
+from coarea.model.constraint import Constraint
+from coarea.reduction.landscape import Starts
+
+Method = Literal["auto", "manifold", "penalty"]
+
+# A linear constraint is lifted at almost no cost.
+_STIFF_IF_LINEAR = 1.5
+# For m rows on n coordinates the threshold is this times √(mn), up to a sparse solver's.
+_STIFF, _STIFF_IF_SPARSE = 3.0, 120.0
+# With more rows than coordinates: the bend within the posterior, in scales. An unknown scale
+# adds a funnel, so less of a bend is enough.
+_BEND, _BEND_IF_FREE = 2.0, 0.3
+
+
+def choose_lifted(starts: Starts, method: Method) -> tuple[bool, ...]:
+    return tuple(
+        constraint.is_soft
+        and (_pays(starts, constraint) if method == "auto" else method == "manifold")
+        for constraint in starts.landscape.density.constraints
+    )
+
+
+def _pays(starts: Starts, constraint: Constraint) -> bool:
+    landscape = starts.landscape
+    rows = landscape.density.rows_of(constraint)
+    m, n = len(rows), int(involved_columns(landscape.survey.jacobians[:, rows]).sum())
+    is_linear = rows[0] in landscape.linear
+    if m > n:
+        most = _BEND_IF_FREE if constraint.has_free_scale else _BEND
+        can_lift = n > 0 and not is_linear and landscape.probe.size < MAX_DENSE
+        return can_lift and _bend(starts, constraint, rows) > most
+    # An unknown scale makes a funnel of a penalty.
+    if constraint.has_free_scale:
+        return True
+    _, jacobians, scales = landscape.probe.rows(starts.points[:16])
+    slopes = jacobians[:, rows] * starts.scale / scales[:, rows, None]
+    stiffness = _largest_singular_value(slopes)
+    if is_linear:
+        return stiffness > _STIFF_IF_LINEAR
+    change = _largest_singular_value(slopes - slopes[np.arange(len(slopes)) - 1]) / np.sqrt(2)
+    threshold = min(_STIFF * np.sqrt(m * n), _STIFF_IF_SPARSE)
+    return bool(np.sqrt(stiffness * min(change, stiffness)) > threshold)
+
+
+def _largest_singular_value(jacobians: Jacobians) -> float:
+    """Its median over the points, by power iteration."""
+    vectors = np.tile(np.sin(np.arange(1.0, jacobians.shape[2] + 1)), (len(jacobians), 1))
+    for _ in range(6):
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300)
+        vectors = (jacobians * (jacobians @ vectors[..., None])).sum(axis=1)
+    return float(np.median(np.sqrt(np.linalg.norm(vectors, axis=1))))
+
+
+def _bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
+    """How many scales the fit departs from its linearisation, over a Laplace posterior."""
+    landscape = starts.landscape
+    linearise = landscape.probe.linearise(rows)
+    points = starts.points[:8]
+    scales = landscape.probe.rows(points)[2][:, rows]
+    if constraint.has_free_scale:
+        fit = descend(linearise, points, starts.scale, 40, sizes=np.median(scales, axis=0))
+        points = fit.points
+        scales = scales * np.sqrt(np.mean((fit.residuals / scales) ** 2, axis=1, keepdims=True))
+    misfits = np.nan_to_num(np.linalg.norm(linearise(points)[0], axis=1), nan=np.inf)
+    good = np.flatnonzero(misfits <= 2 * misfits.min() + np.linalg.norm(scales, axis=1).min())
+    good = np.resize(good, landscape.probe.affordable(32, 4))
+    points, scales = points[good], scales[good]
+    gaps, jacobians = linearise(points)
+    slopes = np.asarray(jacobians) * starts.scale / scales[..., None]
+    _, values, axes = np.linalg.svd(np.nan_to_num(slopes, posinf=0, neginf=0), full_matrices=False)
+    noise = landscape.rng.standard_normal(values.shape) / np.hypot(1, values)
+    offsets = (noise[:, None] @ axes)[:, 0] * starts.scale
+    ahead, behind = (linearise(points + sign * offsets)[0] for sign in (1, -1))
+    bends = np.linalg.norm(((ahead + behind) / 2 - gaps) / scales, axis=1)
+    return float(np.median(np.nan_to_num(bends, nan=np.inf)))

@@ -1,0 +1,60 @@
+"""The vectorised kernel, on whatever device JAX has."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import coarea
+from tests.support import assert_mean, ellipse, flat, margins, normal
+
+
+def batch(model, chains=256, draws=150, **options):
+    options = {"warmup": 200, "seed": 1} | options
+    return coarea.sample(model, chains=chains, draws=draws, vectorize=True, **options).posterior
+
+
+def test_the_fixman_term():
+    model = flat(x=(), y=()).constrain(ellipse, 1.0)
+    draws = batch(model)
+    assert_mean(draws["x"] ** 2, 4.5, 3.476396, 4.832302)
+    np.testing.assert_array_equal(batch(model)["x"], draws["x"])
+
+
+def test_a_lifted_funnel():
+    shapes = {"v": (), "x": ()}
+    model = coarea.from_log_density(lambda p: -0.5 * (p["v"] ** 2 / 9 + p["x"] ** 2), shapes)
+    model = model.constrain(lambda p: jnp.exp(p["v"] / 2) * p["x"], 1.0, scale=0.01)
+    assert_mean(batch(model, draws=400)["v"], 0.6379479, 2.01546)
+
+
+def test_pieces_get_their_weights():
+    model = coarea.from_log_density(
+        lambda p: -0.5 * ((p["x"] - 0.5) ** 2 + p["y"] ** 2), {"x": (), "y": ()}
+    ).constrain(lambda p: p["x"] * p["y"], 1.0)
+    assert_mean(batch(model)["x"] > 0, 0.7502863, 0.5)
+
+
+def test_thousands_of_short_chains_with_linear_constraints():
+    x = batch(normal(x=(3, 3)).constrain(margins), chains=4096, draws=20, warmup=100)["x"].values
+    assert x.shape == (4096, 20, 3, 3)
+    assert_mean((x**2).mean(axis=(1, 2, 3))[None], 4 / 9, 1.0)
+
+
+def test_a_structured_solver():
+    model = flat(x=40, y=40).constrain(lambda p: p["x"] ** 2 / 9 + p["y"] ** 2, 1.0)
+    draws = batch(model, chains=32, draws=200, warmup=100)
+    assert draws.attrs["solver"] == "block"
+    assert_mean((draws["x"].values ** 2).mean(axis=2), 4.5, 3.476396)
+
+
+def test_chains_that_disagree_are_reported():
+    model = coarea.from_log_density(lambda p: -0.5 * jnp.sum((p["x"] / 1e3) ** 2), {"x": 2})
+    starts = [{"x": np.full(2, 1e9 * (chain // 32))} for chain in range(64)]
+    with pytest.warns(coarea.SamplingWarning):
+        batch(model, chains=64, draws=10, warmup=0, init=starts)
+
+
+def test_a_batch_too_large_for_the_device_is_refused():
+    model = normal(x=30_000, y=()).constrain(lambda p: p["x"] @ p["x"], 30_000.0)
+    with pytest.raises(coarea.ModelError, match=r"Use at most [\d,]+ chains"):
+        coarea.sample(model, chains=10**6, draws=1, vectorize=True, var_names="y")

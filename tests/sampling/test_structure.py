@@ -1,0 +1,147 @@
+"""Structure is found with no hint, and leaves the distribution as it was."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from scipy import stats
+
+import coarea
+from benchmarks import large_problems
+from coarea.reduction.reduce import reduce
+from tests.support import assert_mean, flat, margins, normal
+
+pytestmark = pytest.mark.filterwarnings("ignore:R-hat is 1.0[0-2]")
+
+
+def sampled(model, solver, draws=500, **options):
+    trace = coarea.sample(model, draws=draws, warmup=300, chains=2, seed=1, **options)
+    assert trace.posterior.attrs["solver"] == solver
+    assert trace.sample_stats["constraint_residual"].max() < 1e-6
+    return {name: x.values for name, x in trace.posterior.data_vars.items()}
+
+
+def solver_of(model, method="auto"):
+    return reduce(model, method, np.random.default_rng(0)).target.solver
+
+
+def ellipses(p, shift=0.0):
+    return p["x"] ** 2 / 9 + (p["y"] - shift) ** 2 - 1
+
+
+def entangled(rows):
+    """The same equations, each mixed with the one before it."""
+    return rows + 0.6 * jnp.append(0.0, rows[:-1])
+
+
+@pytest.mark.parametrize(("measure", "exact"), [("conditional", 4.5), ("surface", 3.476396)])
+def test_independent_ellipses(measure, exact):
+    """Enough of them that the search for starts and pieces is sparse too."""
+    x = sampled(flat(x=400, y=400).constrain(ellipses, measure=measure), "block", 400)["x"]
+    assert_mean((x**2).mean(axis=2), exact, 3.476396 + 4.5 - exact)
+
+
+def test_a_band_with_a_dense_row_and_a_dense_column():
+    shapes = {"x": 40, "y": 40, "shift": (), "total": ()}
+    model = coarea.from_log_density(lambda p: -0.5 * (p["shift"] / 0.05) ** 2, shapes)
+    model = model.constrain(lambda p: entangled(ellipses(p, p["shift"])))
+    model = model.constrain(lambda p: jnp.sinh(p["total"]) - jnp.mean(p["x"]))
+    draws = sampled(model, "banded", 1500)
+    assert_mean((draws["x"] ** 2).mean(axis=2), 4.5, 3.476396)
+    assert_mean(draws["shift"] ** 2, 0.05**2)
+
+
+def test_many_observations_with_an_unknown_scale():
+    data = np.random.default_rng(0).normal(1.0, 0.7, 60)
+    model = normal(mu=(), s=()).constrain(
+        lambda p: jnp.full(60, p["mu"] ** 3), data, scale=lambda p: jnp.exp(p["s"])
+    )
+    mu, s = np.meshgrid(np.linspace(0.5, 1.4, 400), np.linspace(-1.2, 0.4, 400))
+    log_p = stats.norm.logpdf(data, mu[..., None] ** 3, np.exp(s)[..., None]).sum(-1)
+    weights = np.exp(log_p - (mu**2 + s**2) / 2)
+    draws = sampled(model, "Woodbury", 5000, method="manifold")
+    assert_mean(draws["mu"], np.average(mu, weights=weights))
+    assert_mean(draws["s"], np.average(s, weights=weights))
+
+
+def test_a_sum_is_eliminated():
+    sds = np.linspace(0.5, 2, 2000)
+    model = coarea.from_log_density(lambda p: -0.5 * jnp.sum((p["x"] / sds) ** 2), {"x": 2000})
+    x = sampled(model.constrain(lambda p: p["x"].sum(), 2000.0), "eliminated, dense", 700)["x"]
+    assert_mean(x[..., :100].mean(axis=2), 2000 * (sds[:100] ** 2).mean() / (sds @ sds), 1.0)
+
+
+@pytest.mark.parametrize("scale", [None, 1e-7])
+def test_a_large_table_with_redundant_margins(scale):
+    model = normal(x=(50, 50)).constrain(margins, scale=scale)
+    x = sampled(model, "eliminated, block", 600)["x"]
+    assert_mean((x**2).mean(axis=(2, 3)), (49 / 50) ** 2, 1.0, 49 / 50)
+
+
+def test_a_function_that_is_linear_only_near_the_start_is_not_eliminated():
+    def tilted(p):
+        return -0.5 * (p["x"] ** 2 + (p["y"] - 9) ** 2)
+
+    def bent(p):
+        return p["y"] - jnp.where(p["x"] < 3.5, p["x"], p["x"] + (p["x"] - 3.5) ** 2)
+
+    model = coarea.from_log_density(tilted, {"x": (), "y": ()}).constrain(bent)
+    x = np.linspace(-2, 9, 4001)
+    weights = np.exp(tilted({"x": x, "y": -np.asarray(bent({"x": x, "y": 0.0}))}))
+    draws = sampled(model, "dense", 3000, init={"x": 0.0, "y": 0.0})
+    assert_mean(draws["x"], np.average(x, weights=weights), 4.5)
+
+
+def test_structure_is_found_through_a_numpyro_scan():
+    def series():
+        def step(last, _):
+            level = numpyro.sample("level", dist.Normal(0.8 * last))
+            noise = numpyro.sample("noise", dist.Normal())
+            return level, jnp.sinh(level) - 0.3 * last + noise
+
+        numpyro.deterministic("seen", scan(step, 0.0, None, length=200)[1])
+
+    assert solver_of(coarea.from_numpyro(series).constrain("seen", 1.0)) == "banded"
+
+
+@pytest.mark.parametrize("problem", [large_problems.chain, large_problems.state_space])
+def test_a_problem_beyond_the_dense_limit_takes_steps(problem):
+    with pytest.warns(coarea.SamplingWarning):
+        trace = coarea.sample(problem(4000), draws=8, warmup=12, chains=1, seed=1, thin=1)
+    assert trace.posterior.attrs["solver"] == "banded"
+    assert trace.sample_stats["constraint_residual"].max() < 1e-6
+    assert trace.sample_stats["acceptance_rate"].mean() > 0.1
+
+
+def test_a_sparse_set_with_countless_pieces_is_refused():
+    model = normal(x=400, y=400).constrain(lambda p: p["x"] * p["y"], 1.0)
+    with pytest.raises(coarea.ModelError, match="pieces"):
+        coarea.sample(model, seed=1)
+
+
+def test_a_dense_problem_beyond_the_limit_is_refused_with_its_size():
+    model = normal(x=20_000).constrain(lambda p: jnp.cumsum(p["x"] ** 3)[::2])
+    with pytest.raises(coarea.ModelError, match=r"10,000 constraint rows.* 1\.6 GB"):
+        coarea.sample(model)
+
+
+def ridge(scale):
+    x = np.linspace(-2, 2, 150)
+    return normal(b=3).constrain(lambda p: p["b"][0] * p["b"][1] * x + p["b"][2], x, scale=scale)
+
+
+@pytest.mark.parametrize(
+    ("model", "solver"),
+    [
+        (lambda: ridge(0.01), "Woodbury"),
+        (lambda: ridge(10.0), "none"),
+        (lambda: large_problems.observations(1000), "none"),
+        (lambda: normal(x=9).constrain(lambda p: p["x"].sum(), scale=0.1), "eliminated, dense"),
+        (lambda: normal(x=9).constrain(lambda p: p["x"] @ p["x"], 9.0, scale=3.0), "none"),
+        (lambda: normal(x=9).constrain(lambda p: p["x"] @ p["x"], 9.0, scale=0.03), "dense"),
+    ],
+)
+def test_auto_lifts_where_a_penalty_would_bend(model, solver):
+    assert solver_of(model()) == solver
