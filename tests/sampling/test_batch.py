@@ -40,9 +40,10 @@ def test_thousands_of_short_chains_with_linear_constraints():
     assert_mean((x**2).mean(axis=(1, 2, 3))[None], 4 / 9, 1.0)
 
 
+@pytest.mark.filterwarnings("ignore:R-hat is 1.0")  # of the worst of 80 elements
 def test_a_structured_solver():
     model = flat(x=40, y=40).constrain(lambda p: p["x"] ** 2 / 9 + p["y"] ** 2, 1.0)
-    draws = batch(model, chains=32, draws=200, warmup=100)
+    draws = batch(model, chains=16, draws=300, warmup=100)
     assert draws.attrs["solver"] == "block"
     assert_mean((draws["x"].values ** 2).mean(axis=2), 4.5, 3.476396)
 

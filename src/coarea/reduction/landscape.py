@@ -61,7 +61,7 @@ class Landscape:
         count = self.probe.affordable(count, count // 8)
         if self.probe.is_sparse:
             # Among thousands of coordinates, some lie far out at any spread.
-            return self.cloud.draw(self.rng, count, np.resize(np.minimum(spreads, 1.5), count))
+            return self.cloud.draw(self.rng, count, np.resize(spreads, count) / 4)
         points = self.cloud.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
         # Where no prior says how far to look, the last third looks over several decades.
         factors = 10 ** self.rng.uniform(-2, 4, (count // 3, 1))

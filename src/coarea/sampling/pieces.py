@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,8 +14,7 @@ from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import Linearise, descend
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.singular import degenerate_row
-from coarea.geometry.sparse import SparseJacobians
-from coarea.geometry.windows import connect_in_windows
+from coarea.geometry.windows import Windows
 from coarea.mcmc.adaptation import is_negligible
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece, fit_atlas
 from coarea.mcmc.chain import Chain, Chunk, Kernel, Settings
@@ -51,6 +51,8 @@ class Pieces:
         # In many dimensions a straight walk meets valleys that a chain would go round.
         is_small = len(self._involved) - len(self._rows) <= MAX_CURVED_DIMENSION
         self._valley = _VALLEY + np.sqrt(landscape.probe.size) if is_small else np.inf
+        if self._is_sparse:
+            self._drop_strays()
         self._peaks = self._connect(self._points)
 
     @np.errstate(all="ignore")
@@ -94,16 +96,39 @@ class Pieces:
         reflections = np.array(list(_reflections(target, rows, pieces[0])))
         return fit_atlas(rows, target.rank, pieces, reflections, self._landscape.rng)
 
+    @property
+    def _is_sparse(self) -> bool:
+        return self._landscape.probe.is_sparse and len(self._rows) > 0
+
+    @property
+    def _windows(self) -> Windows:
+        density, curved = self._landscape.density, ~np.isin(self._rows, self._landscape.linear)
+        kinds = [
+            np.flatnonzero(curved & np.isin(self._rows, density.rows_of(c)))
+            for c in density.constraints
+        ]
+        rows = self._landscape.probe.linearise(self._rows)
+        return Windows(rows, list(filter(len, kinds)), self._reduction.starts.scale)
+
+    def _drop_strays(self) -> None:
+        starts, height = (
+            self._reduction.starts,
+            partial(self._landscape.log_penalised, ignored=self._rows),
+        )
+        kept = self._windows.screen(self._points, height)
+        if kept is None:
+            raise self._refusal("has two pieces or more in each of many places")
+        self._points = self._points[kept]
+        starts = replace(starts, points=self._points, n_given=int(np.sum(kept < starts.n_given)))
+        self._reduction = replace(self._reduction, starts=starts)
+
     def _connect(self, points: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
         landscape, scale = self._landscape, self._reduction.starts.scale
         rows = landscape.probe.linearise(self._rows)
         landed = descend(rows, points, scale)
         points = np.where(landed.feasible[:, None], landed.points, points)
-        if isinstance(landed.jacobians, SparseJacobians):
-            curved = np.setdiff1d(self._rows, landscape.linear)
-            kinds = (landscape.density.rows_of(c) for c in landscape.density.constraints)
-            places = [np.searchsorted(self._rows, np.intersect1d(curved, x)) for x in kinds]
-            return connect_in_windows(rows, list(filter(len, places)), points, scale, groups)
+        if self._is_sparse:
+            return self._windows.connect(points, groups)
         height = partial(landscape.log_penalised, ignored=self._rows)
         # Only a true gap between groups is a reason to refuse.
         valley = self._valley if groups is None else np.inf
