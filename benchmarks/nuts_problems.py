@@ -173,6 +173,57 @@ def logistic(rows=1000, columns=25):
     return Problem(coarea.from_numpyro(regression), 10_000, stan("logistic"), data)
 
 
+def table(size=8):
+    """Positive cells, with margins known to a thousandth."""
+    truth = np.random.default_rng(0).gamma(3.0, size=(size, size))
+    data = {"N": size, "by_row": truth.sum(axis=1), "by_column": truth.sum(axis=0)}
+
+    def cells():
+        x = numpyro.sample("x", dist.Gamma(3.0).expand([size, size]))
+        numpyro.deterministic("margins", jnp.append(x.sum(axis=1), x.sum(axis=0)))
+
+    margins = np.append(data["by_row"], data["by_column"])
+    model = coarea.from_numpyro(cells).constrain("margins", margins, scale=1e-3 * margins)
+    return Problem(model, 3000, stan("table"), data)
+
+
+def decay():
+    """Three exponentials behind a curve that shows two, measured with little noise."""
+    times = np.linspace(0.1, 6, 40)
+    noise = 0.003 * np.random.default_rng(0).standard_normal(40)
+    data = {"N": 40, "times": times, "y": np.exp(-0.4 * times) + np.exp(-2 * times) + noise}
+
+    def curve():
+        amounts = numpyro.sample("amounts", dist.LogNormal(-0.5, 0.7).expand([3]))
+        rates = numpyro.sample("rates", dist.LogNormal(np.log([0.3, 1.5, 3.0]), 0.25))
+        numpyro.sample("sigma", dist.HalfNormal(0.1))
+        numpyro.deterministic("fit", jnp.exp(-times[:, None] * rates) @ amounts)
+
+    model = coarea.from_numpyro(curve).constrain("fit", data["y"], scale="sigma")
+    return Problem(model, 5000, stan("decay"), data)
+
+
+def directions(count=100):
+    """A field of unit vectors, each pulled to its neighbour and to a noisy reading."""
+    angles = np.linspace(0, 6, count)[:, None] + np.array([0, 1.5, 3])
+    pulls = 3 * np.cos(angles) + np.random.default_rng(0).standard_normal((count, 3))
+
+    def log_density(u):
+        return 5 * jnp.sum(u[1:] * u[:-1]) + jnp.sum(pulls * u)
+
+    def normalised(p):
+        return p["raw"] / jnp.linalg.norm(p["raw"], axis=1, keepdims=True)
+
+    model = coarea.from_log_density(lambda p: log_density(p["u"]), {"u": (count, 3)})
+    model = model.constrain(lambda p: jnp.sum(p["u"] ** 2, axis=1), 1.0)
+    by_hand = coarea.from_log_density(
+        lambda p: log_density(p["u"]) - 0.5 * jnp.sum(p["raw"] ** 2),
+        {"raw": (count, 3)},
+        derived={"u": normalised},
+    )
+    return Problem(model, 3000, stan("directions"), {"N": count, "pulls": pulls}, by_hand)
+
+
 PROBLEMS = {
     "curve": partial(curve, 1e-3),
     "soil": soil,
@@ -183,4 +234,7 @@ PROBLEMS = {
     "loose_curve": partial(curve, 1.0),
     "loose_milk": partial(small_areas, 0.1),
     "logistic": logistic,
+    "table": table,
+    "decay": decay,
+    "directions": directions,
 }

@@ -66,7 +66,7 @@ def with_numpyro(problem, dense_mass):
 
         def read():
             values = jax.vmap(jax.vmap(Density.of(model).values))(np.array(positions)[:, warmup:])
-            kept = stacked(np.asarray(values[x]) for x in model.program.parameters)
+            kept = stacked(np.asarray(values[x]) for x in problem.model.program.parameters)
             return kept, np.sum(np.array(diverging)[:, warmup:]).item()
 
         return read

@@ -130,11 +130,6 @@ def test_nan_data_names_the_site():
         coarea.sample(coarea.from_numpyro(model), seed=1)
 
 
-def test_a_jacobian_too_large_to_hold():
-    with pytest.raises(ModelError, match="limit is 25,000,000 entries"):
-        coarea.sample(normal(x=10_000).constrain(lambda p: jnp.diff(p["x"]) ** 3, 1.0), draws=10)
-
-
 def test_errors_share_a_base():
     assert {ModelError, InfeasibleError, coarea.ImproperError} == set(
         coarea.CoareaError.__subclasses__()

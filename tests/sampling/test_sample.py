@@ -124,11 +124,13 @@ def test_a_chain_in_a_mode_with_no_mass_is_recalled():
 
 
 def test_divergences_name_the_parameter():
-    def funnel():
-        v = numpyro.sample("v", dist.Normal(0, 3))
-        numpyro.sample("x", dist.Normal(0, jnp.exp(v / 2)).expand((3,)))
+    def undeclared_bound():
+        numpyro.sample("x", dist.Normal().expand((3,)))
+        v = numpyro.sample("v", dist.Normal())
+        numpyro.factor("wall", jnp.where(v > -1.5, 0.0, jnp.nan))
 
-    assert "diverged, at unusual values of 'v'" in warnings_of(coarea.from_numpyro(funnel))
+    model = coarea.from_numpyro(undeclared_bound)
+    assert "diverged, at unusual values of 'v'" in warnings_of(model)
 
 
 def test_a_frozen_chain():

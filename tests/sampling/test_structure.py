@@ -125,12 +125,17 @@ def test_roots_with_no_mass_do_not_count_as_pieces():
     model = coarea.from_log_density(
         lambda p: -0.5 * jnp.sum((p["x"] - 3) ** 2 + p["y"] ** 2), {"x": 400, "y": 400}
     ).constrain(lambda p: p["x"] ** 2 - p["y"] ** 2, 9.0)
-    assert sampled(model, "block", 50)["x"].min() >= 3
+    assert sampled(model, "block", 400)["x"].min() >= 3
+
+
+def test_nearly_level_rows_do_not_stall_the_search_for_starts():
+    model = normal(x=2000, y=2000).constrain(lambda p: p["x"] ** 3 + 0.1 * p["y"] ** 3, 1.0)
+    assert solver_of(model) == "block"
 
 
 def test_a_dense_problem_beyond_the_limit_is_refused_with_its_size():
     model = normal(x=20_000).constrain(lambda p: jnp.cumsum(p["x"] ** 3)[::2])
-    with pytest.raises(coarea.ModelError, match=r"10,000 constraint rows.* 1\.6 GB"):
+    with pytest.raises(coarea.ModelError, match=r"10,000 constraint rows.* 1\.6 GB.*limit is 25,"):
         coarea.sample(model)
 
 

@@ -54,12 +54,18 @@ def descend(
         active, rows, distances, weights, error = (
             x[moving] for x in (active, rows, distances, weights, error)
         )
-        step = pseudo_solve(rows, distances[..., None], error / radius[active] + 1e-14)[..., 0]
+        # Among thousands of rows some are always nearly level, and must not take the whole step.
+        is_many = isinstance(rows, SparseJacobians) and sizes is None
+        cap = 1 + radius[active, None] / distances.shape[1] if is_many else np.inf
+        error = _huber(distances, cap)
+        aims = np.clip(distances, -cap, cap)
+        damping = np.linalg.norm(aims, axis=1) / radius[active] + 1e-14
+        step = pseudo_solve(rows, aims[..., None], damping)[..., 0]
         length = np.linalg.norm(step, axis=1)
         step *= np.minimum(1, radius[active] / np.maximum(length, 1e-300))[:, None]
         trial = points[active] - step * scale
         new_residuals, new_jacobians = linearise(trial)
-        new_error = np.linalg.norm(new_residuals * weights, axis=1)
+        new_error = _huber(new_residuals * weights, cap)
         # A residual that dwarfs its gradient may not change at all until the steps are longer.
         out_of_reach = (new_error == error) & (error > 1e8 * radius[active])
         better = ((new_error < error) | out_of_reach) & _is_finite(new_residuals, new_jacobians)
@@ -72,6 +78,12 @@ def descend(
         stalled = np.where(better, length < 1e-4 * np.minimum(error, 1), error < 1e-7)
         active = active[~stalled & (radius[active] > 1e-13)]
     return Descent(points, residuals, jacobians, residuals * equilibrate(jacobians * scale)[1])
+
+
+def _huber(distances: np.ndarray, cap: np.ndarray | float) -> np.ndarray:
+    """The norm, in which a distance beyond `cap` counts only linearly."""
+    inner = np.minimum(np.abs(distances), cap)
+    return np.sqrt(np.sum(inner * (2 * np.abs(distances) - inner), axis=1))
 
 
 def _is_finite(residuals: np.ndarray, jacobians: Jacobians) -> np.ndarray:

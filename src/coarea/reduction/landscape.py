@@ -58,7 +58,7 @@ class Landscape:
         self, count: int, spreads: tuple[float, ...] = (1.5, 1.0, 3.0, 0.6, 2.0, 6.0, 0.2, 4.0)
     ) -> np.ndarray:
         """Points around the cloud, those from its core first."""
-        count = self.probe.affordable(count, count // 8)
+        count = self.probe.affordable(count, 8 if self.probe.is_sparse else count // 8)
         if self.probe.is_sparse:
             # Among thousands of coordinates, some lie far out at any spread.
             return self.cloud.draw(self.rng, count, np.resize(spreads, count) / 4)
