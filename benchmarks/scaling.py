@@ -56,7 +56,7 @@ def measure(name, n):
 
 if __name__ == "__main__":
     print(
-        "| problem | n | solver | µs a step | growth | compiling, s | to the first step, s | peak MiB |"
+        "| problem | n | solver | µs a step | growth | compiling, s | set-up, s | peak MiB |"
     )
     print("|---|--:|---|--:|--:|--:|--:|--:|")
     last = {}

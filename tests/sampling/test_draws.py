@@ -54,6 +54,11 @@ def test_bad_options_are_named(options, message):
         coarea.sample(MODEL, **options)
 
 
+def test_draws_too_wide_for_the_kernels_buffer():
+    trace = coarea.sample(normal(x=70_000), draws=5, warmup=5, chains=1, seed=1)
+    assert trace.posterior["x"].shape == (1, 5, 70_000)
+
+
 def test_draws_that_do_not_fit_are_refused_with_the_remedy():
     with pytest.raises(coarea.ModelError, match=r"32,00\d\.\d GB.*`thin`.*`var_names`"):
         coarea.sample(normal(x=10**6), draws=10**6)

@@ -46,7 +46,7 @@ class SparseFactors(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Structured:
-    """Core rows sit in slots of shape (length, lanes). An index past the end reads a zero."""
+    """Core rows sit in slots of shape (length, lanes). An index past the end marks a gap."""
 
     name: str = field(metadata={"static": True})
     colouring: Colouring
@@ -100,6 +100,7 @@ class Structured:
         left = _read(jnp.hstack([left, own]), self.slots)
         slope = jnp.vstack([slope, jnp.zeros_like(border)])
         if len(right):
+            # What this puts in the gaps is masked out with them.
             slope += jnp.sum(_read(left, self.colouring.owners) * right[:, None], axis=0)
         slopes = self.scaled(Compressed(slope, basis @ right.T @ left), metric.scale)
 
@@ -142,7 +143,7 @@ class Structured:
         return along_core * (1 - self.colouring.basis.sum(axis=0)) + (added @ vector) @ added
 
     def _factor_core(self, sums: Array) -> tuple[Array, _Core]:
-        entries, pairs = _read(sums.ravel(), self.entries), _read(sums.ravel(), self.pairs)
+        entries, pairs = (_read(jnp.append(sums, 0.0), x) for x in (self.entries, self.pairs))
         is_empty = self.rows == len(self.slots)
         band = Band.factor(jnp.sum(entries**2, axis=0) + is_empty, jnp.sum(pairs[0] * pairs[1], 0))
         return band.half_log_det, _Core(sums, entries, band)
@@ -158,11 +159,10 @@ class Structured:
 
 
 def _read(array: Array, indices: Array) -> Array:
-    """Along the last axis."""
+    """Along the last axis. A gap reads the last element."""
     if not indices.size:
         return jnp.zeros(array.shape[:-1] + indices.shape)
-    padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, 1)])
-    return padded.at[..., indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return array.at[..., indices].get(mode="clip", wrap_negative_indices=False)
 
 
 def _each(function: Function, rows: Array, shape_if_none: tuple[int, ...]) -> Array:

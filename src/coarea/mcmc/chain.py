@@ -100,7 +100,7 @@ class Chain:
         self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
         self._noise = np.zeros((kernel.capacity, len(position)))
         self._seeds = np.zeros(kernel.capacity, np.uint64)
-        self._chunk_length = 4
+        self._chunk_length = min(4, kernel.capacity)
 
     def warm_up(self, iterations: int) -> Iterator[Chunk]:
         windows = warmup_windows(iterations)
