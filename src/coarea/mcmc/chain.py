@@ -103,8 +103,12 @@ class Chain:
         self._chunk_length = min(4, kernel.capacity)
 
     def warm_up(self, iterations: int) -> Iterator[Chunk]:
-        windows = warmup_windows(iterations)
-        for length in windows:
+        yield from self.fit_metric(iterations)
+        yield from self.advance(iterations - sum(warmup_windows(iterations)), Phase.STEP_SIZE)
+
+    def fit_metric(self, warmup: int) -> Iterator[Chunk]:
+        """The windows of a warm-up of this length."""
+        for length in warmup_windows(warmup):
             chunks = []
             for chunk in self.advance(length, Phase.of_window(length)):
                 chunks.append(chunk)
@@ -112,7 +116,6 @@ class Chain:
             self.recent = Chunk.join(chunks)
             self.metric = estimate_metric(self.metric, *self.recent[:2])
             self.state = self.state._replace(step_size=self.state.step_size.restarted(length))
-        yield from self.advance(iterations - sum(windows), Phase.STEP_SIZE)
 
     def log_mass(self, chunk: Chunk) -> float:
         """Roughly, of the region that these draws fill, as if it were Gaussian."""

@@ -21,6 +21,8 @@ _DEPTHS = np.array([30.0, 60.0, 90.0, 120.0])
 _MAX_CANDIDATES = 24
 # Slopes are exact up to rounding, so a proper power law can be this close to the limit.
 _SLOPE_TOLERANCE = 1e-8
+# Beyond this size a log density looks level, because rounding hides its changes.
+_SWAMPED = 1e12
 
 ExtraTerm = Callable[[np.ndarray], np.ndarray]
 
@@ -209,6 +211,8 @@ class Mass:
 
 
 def _is_level_or_rising(log_mass: np.ndarray, depths: np.ndarray) -> bool:
+    if np.abs(log_mass).max() > _SWAMPED:
+        return False
     slopes = np.diff(log_mass) / np.diff(depths)
     return bool(
         np.isfinite(slopes).all() and slopes.min() > -_SLOPE_TOLERANCE and np.ptp(slopes) < 0.05

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from coarea.geometry.feasible import descend
+from coarea.geometry.feasible import Linearise, descend
 from coarea.geometry.ordering import MAX_DENSE
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.sparse import Jacobians
@@ -73,9 +73,10 @@ def _bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
     points = starts.points[:8]
     scales = landscape.probe.rows(points)[2][:, rows]
     if constraint.has_free_scale:
-        fit = descend(linearise, points, starts.scale, 40, sizes=np.median(scales, axis=0))
-        points = fit.points
+        fit = descend(linearise, points, starts.scale, 20, sizes=np.median(scales, axis=0))
         scales = scales * np.sqrt(np.mean((fit.residuals / scales) ** 2, axis=1, keepdims=True))
+        scales = np.tile(scales[np.nanargmin(scales.sum(axis=1))], (len(points), 1))
+        points = _modes(starts, linearise, points, scales[0])
     misfits = np.nan_to_num(np.linalg.norm(linearise(points)[0], axis=1), nan=np.inf)
     good = np.flatnonzero(misfits <= 2 * misfits.min() + np.linalg.norm(scales, axis=1).min())
     good = np.resize(good, landscape.probe.affordable(32, 4))
@@ -88,3 +89,18 @@ def _bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
     ahead, behind = (linearise(points + sign * offsets)[0] for sign in (1, -1))
     bends = np.linalg.norm(((ahead + behind) / 2 - gaps) / scales, axis=1)
     return float(np.median(np.nan_to_num(bends, nan=np.inf)))
+
+
+def _modes(
+    starts: Starts, linearise: Linearise, points: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Least squares with the cloud as a prior, or a fit would run along a ridge to its end."""
+    centre = np.median(starts.landscape.cloud.centres, axis=0)
+
+    def with_prior(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        gaps, jacobians = linearise(points)
+        identity = np.tile(np.eye(len(centre)), (len(points), 1, 1))
+        return np.hstack([gaps, points - centre]), np.hstack([np.asarray(jacobians), identity])
+
+    sizes = np.append(scales, starts.scale)
+    return descend(with_prior, points, starts.scale, 40, sizes=sizes).points

@@ -21,6 +21,7 @@ from coarea.mcmc.chain import Chain, Chunk, Kernel, Settings
 from coarea.mcmc.jumps import Atlas
 from coarea.reduction.reduce import Reduction
 from coarea.reduction.target import ReducedTarget
+from coarea.sampling.audition import audition, is_rugged
 
 MAX_PIECES = 64
 # A chain rarely crosses a valley of the density that is this many nats deep.
@@ -59,13 +60,14 @@ class Pieces:
     def prepare(self, settings: Settings, chains: int) -> tuple[Atlas | None, np.ndarray]:
         """The jumps that are needed, and a starting position for each chain."""
         reduction, starts = self._reduction, self._reduction.starts
-        positions = reduction.positions(starts.points[:chains])
+        positions, target = reduction.positions(starts.points[:chains]), reduction.target
+        if not (len(self._landscape.binding) or starts.n_given) and is_rugged(self._landscape):
+            positions = audition(reduction, Kernel(target, target.size, settings), self._seed)
         # Chains that share a start are neighbours, which the diagnostics rely on.
         positions = positions[np.arange(chains) * len(positions) // chains]
         if len(np.unique(self._peaks)) == 1:
             return None, positions
 
-        target = reduction.target
         confined = Kernel(target, target.size, settings._replace(confined=True))
         pieces, is_stranded = self._survey(confined)
         atlas = self._jumps(confined, settings, pieces) if len(pieces) > 1 or is_stranded else None
