@@ -1,5 +1,6 @@
 """Find where a model's mass lies and how wide it is, in whatever units it was written."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ _FITS = 4
 _PAIRS = 6
 _MAX_ITERATIONS = 50
 _MEDIAN_ABS_NORMAL = 0.6745
+
+Project = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Moves points, in units of a scale."""
 
 
 class Cloud(NamedTuple):
@@ -44,13 +48,19 @@ def fit_cloud(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = 
     return cloud
 
 
+def refit_on_set(probe: Probe, rng: np.random.Generator, cloud: Cloud, project: Project) -> Cloud:
+    """The same fit, with its centres held on a level set."""
+    start = cloud._replace(centres=project(cloud.centres, cloud.scale))
+    return _fit(probe, rng, start, project)[0]
+
+
 def _merged(if_loose: Cloud, otherwise: Cloud, loose: np.ndarray) -> Cloud:
     centres = np.where(loose, if_loose.centres, otherwise.centres)
     return Cloud(centres, np.where(loose, if_loose.scale, otherwise.scale), loose)
 
 
 def _fit(
-    probe: Probe, rng: np.random.Generator, start: Cloud
+    probe: Probe, rng: np.random.Generator, start: Cloud, project: Project = lambda x, _: x
 ) -> tuple[Cloud, np.ndarray, np.ndarray]:
     """Damped Newton steps on the smoothed density, with a diagonal Hessian.
 
@@ -81,6 +91,7 @@ def _fit(
         cramped, room = usable.mean(axis=0)[:, None] < 0.5, finite.mean(axis=(0, 1))[:, None]
         retreat = np.sum((points - centres) * finite[..., None], axis=(0, 1)) / _PAIRS
         moved = centres + np.where(cramped, 0.5 * retreat * ~frozen, last_step)
+        moved = project(moved, np.median(scale, axis=0))
         inside = np.isfinite(probe.log_density(moved)[0])[:, None]
         centres, reach = np.where(inside, moved, centres), np.where(inside, reach, 0.3 * reach)
         growth = np.where(level, 1.0, np.clip(np.maximum(stiffness, 1e-12) ** -0.5, 0.05, 4.0))

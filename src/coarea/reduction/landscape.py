@@ -10,7 +10,7 @@ from coarea.geometry.feasible import Descent, descend, equilibrate
 from coarea.geometry.rank import Rows, choose_rows, row_sizes
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import are_finite, chosen
-from coarea.reduction.cloud import Cloud, fit_cloud
+from coarea.reduction.cloud import Cloud, fit_cloud, refit_on_set
 from coarea.reduction.density import Density
 from coarea.reduction.probe import Probe
 from coarea.reduction.rows import RowSurvey
@@ -102,7 +102,10 @@ class Landscape:
             usable = np.append(usable, also)
             if not usable.any():
                 raise self._no_start(descent, f"{len(usable)} starts")
-        points = np.vstack([given, descent.points[usable]])
+        points = descent.points[usable]
+        if init is None and self._is_far_off(points):
+            points = np.vstack([self._refit(), points])
+        points = np.vstack([given, points])
         narrow = _narrow(scale, points)
         if len(self.tight) > self.probe.size:
             # These all lead to one best fit, but leave room around it.
@@ -117,6 +120,21 @@ class Landscape:
                 return Starts(self, descent.points, narrow, len(given))
             narrow = np.where(narrow < 1e-3 * scale, scale, narrow)
         return Starts(self, points, narrow, len(given))
+
+    def _is_far_off(self, points: np.ndarray) -> bool:
+        """Whether the way to the set has cost so much density that warm-up would be slow."""
+        before, after = (self.probe.log_density(x)[0] for x in (self.cloud.centres, points[:8]))
+        return len(self.binding) > 0 and before.min() - np.median(after) > 1e3 + 10 * self.probe.size
+
+    def _refit(self) -> np.ndarray:
+        """Starts from a cloud that is fitted on the set."""
+
+        def project(points: np.ndarray, scale: np.ndarray) -> np.ndarray:
+            return descend(self.probe.linearise(self.binding), points, scale, 8, 1e-3).points
+
+        cloud = refit_on_set(self.probe, self.rng, self.cloud, project)
+        descent, usable = self.settle(cloud.draw(self.rng, 8, 1.0), cloud.scale)
+        return descent.points[usable]
 
     def penalised(self, scale: np.ndarray, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Each width, narrowed by the penalties of these rows."""
