@@ -55,9 +55,7 @@ def measure(name, n):
 
 
 if __name__ == "__main__":
-    print(
-        "| problem | n | solver | µs a step | growth | compiling, s | set-up, s | peak MiB |"
-    )
+    print("| problem | n | solver | µs a step | growth | compiling, s | set-up, s | peak MiB |")
     print("|---|--:|---|--:|--:|--:|--:|--:|")
     last = {}
     for name, n in CASES:

@@ -157,3 +157,18 @@ def ridge(scale):
 )
 def test_auto_lifts_where_a_penalty_would_bend(model, solver):
     assert solver_of(model()) == solver
+
+
+def test_two_ridges_of_many_observations_get_their_weights():
+    x = np.random.default_rng(0).standard_normal(150)
+    y = x + 0.03 * np.random.default_rng(1).standard_normal(150)
+    model = coarea.from_log_density(
+        lambda p: -0.5 * (jnp.sum((p["b"] - 0.3) ** 2) + (p["s"] / 3) ** 2), {"b": 2, "s": ()}
+    ).constrain(lambda p: p["b"][0] * p["b"][1] * x, y, scale=lambda p: jnp.exp(p["s"]))
+    # The product is known to 0.3%, so this is the hyperbola, with its conditional measure.
+    b = np.exp(np.linspace(-4, 4, 2001))
+    masses = [
+        stats.norm.pdf([s * b, s / b * (x @ y) / (x @ x)], 0.3).prod(0).sum() for s in (1, -1)
+    ]
+    draws = sampled(model, "Woodbury", 2000)
+    assert_mean(draws["b"][..., 0] > 0, masses[0] / sum(masses), 0.5, 1.0)

@@ -107,7 +107,10 @@ def optimize(
     model = model.with_measure("surface" if gram else "conditional")
     with one_blas_thread():
         rng = np.random.default_rng(seed_sequence(seed))
-        reduction = reduce_in_place(model, "auto", rng, given)
+        # Each lifted row would add a coordinate to the Hessian.
+        n_soft = sum(c.size for c in model.constraints if c.is_soft)
+        is_tall = n_soft > max(100, model.program.layout.size)
+        reduction = reduce_in_place(model, "penalty" if is_tall else "auto", rng, given)
         problem = _Problem(reduction.target, float(gram), reduction.scale)
         size = reduction.target.size
         expand = Rowwise(_expand, problem, size, size**2)

@@ -46,9 +46,12 @@ class Atlas(NamedTuple):
 
 
 def jump(target: Target, atlas: Atlas | None, phase: Array, position: Array, seed: Array) -> Array:
-    """A few Metropolis moves of each kind."""
+    """A few Metropolis moves of each kind. The atlas may leave out the lifted coordinates."""
     if atlas is None:
         return position
+    if (size := atlas.charts.origin.shape[1]) < len(position):
+        moved = jump(target.unlifted(), atlas, phase, position[:size], seed)
+        return jnp.where(jnp.all(moved == position[:size]), position, target.lift(moved))
 
     def move(turn: Array, position: Array) -> Array:
         chances = uniform(~seed + turn.astype(jnp.uint64), jnp.arange(5))

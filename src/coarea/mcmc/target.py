@@ -40,6 +40,12 @@ class Target(Protocol):
     def folded(self) -> "Target":
         """The same, with what depends on no position computed in advance."""
 
+    def unlifted(self) -> "Target":
+        """The law of the leading coordinates, if the others follow from them."""
+
+    def lift(self, coordinates: Array) -> Array:
+        """The position that begins with these."""
+
     def log_density(self, position: Array) -> Array: ...
 
     def residual(self, position: Array) -> Array: ...

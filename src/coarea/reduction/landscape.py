@@ -124,7 +124,9 @@ class Landscape:
     def _is_far_off(self, points: np.ndarray) -> bool:
         """Whether the way to the set has cost so much density that warm-up would be slow."""
         before, after = (self.probe.log_density(x)[0] for x in (self.cloud.centres, points[:8]))
-        return len(self.binding) > 0 and before.min() - np.median(after) > 1e3 + 10 * self.probe.size
+        return (
+            len(self.binding) > 0 and before.min() - np.median(after) > 1e3 + 10 * self.probe.size
+        )
 
     def _refit(self) -> np.ndarray:
         """Starts from a cloud that is fitted on the set."""

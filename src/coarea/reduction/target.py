@@ -1,6 +1,6 @@
 """A model as the sampler sees it: a log density on Rⁿ, conditioned on a residual being zero."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from coarea.geometry.frame import Redundancy
-from coarea.geometry.gram import GramSolver
+from coarea.geometry.gram import Dense, GramSolver
 from coarea.geometry.rank import Rows
 from coarea.model.constraint import Constraint
 from coarea.model.program import Values
@@ -74,6 +74,20 @@ class ReducedTarget:
             return isinstance(node, Traced)
 
         return jax.tree.map(lambda x: x.folded() if is_traced(x) else x, self, is_leaf=is_traced)
+
+    def unlifted(self) -> "ReducedTarget":
+        """With every soft constraint as a penalty."""
+        return replace(
+            self,
+            gram=Dense(self.rigid.redundancy),
+            rounding=self.rounding[: len(self.rigid.kept)],
+            lifted=(False,) * len(self.lifted),
+            needs_full_newton=False,
+        )
+
+    def lift(self, coordinates: Array) -> Array:
+        gaps, scales = self.density.gaps(coordinates), self.density.scales(coordinates)
+        return jnp.append(coordinates, (gaps / scales)[self.lifted_rows])
 
     def coordinates(self, position: Array) -> Array:
         return position[: self.density.layout.size]

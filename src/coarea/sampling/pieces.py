@@ -21,11 +21,14 @@ from coarea.mcmc.chain import Chain, Chunk, Kernel, Settings
 from coarea.mcmc.jumps import Atlas
 from coarea.reduction.reduce import Reduction
 from coarea.reduction.target import ReducedTarget
-from coarea.sampling.audition import audition, is_rugged
+from coarea.sampling.audition import audition, far_apart, is_rugged
 
 MAX_PIECES = 64
 # A chain rarely crosses a valley of the density that is this many nats deep.
 _VALLEY = 2.5
+_MAX_CHARTED_NOISE = 100
+# Straight walks cut a bent ridge into countless groups, of which this many are explored.
+_RIDGE_SCOUTS = 6
 # Means of this many draws hold this share of the variance where about 1 draw in 10 is effective.
 _BATCH, _SLOW = 60, 0.15
 
@@ -36,22 +39,29 @@ class Pieces:
     @np.errstate(all="ignore")
     def __init__(self, reduction: Reduction, seed: np.random.SeedSequence) -> None:
         self._reduction, self._seed = reduction, seed
-        starts = reduction.starts
+        starts, target = reduction.starts, reduction.target
+        # Charts are dense, so they leave out the noise of many observations.
+        is_noisy = target.n_lifted > max(_MAX_CHARTED_NOISE, target.size / 2)
+        self._charted = replace(reduction, target=target.unlifted()) if is_noisy else reduction
         self._landscape = landscape = starts.landscape
         self._points, self._rows = starts.points, landscape.rigid
         self._peaks = np.zeros(len(self._points), int)
-        both = landscape.binding
+        # More soft rows than coordinates have no level set to walk along, only a ridge.
+        is_tall = len(landscape.soft) > landscape.probe.size
+        both = np.union1d(landscape.rigid, landscape.soft) if is_tall else landscape.binding
         self._involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, both]))
-        if not len(both):
-            return
-        rows = landscape.probe.linearise(both)
-        met = starts.points[descend(rows, starts.points, starts.scale, 0).feasible]
-        # Tight rows count as rigid if they have a proper level set to be near.
-        if len(met) and degenerate_row(rows, met, starts.scale, landscape.rng) is None:
-            self._rows = both
+        if len(landscape.binding):
+            rows = landscape.probe.linearise(landscape.binding)
+            met = starts.points[descend(rows, starts.points, starts.scale, 0).feasible]
+            # Tight rows count as rigid if they have a proper level set to be near.
+            if len(met) and degenerate_row(rows, met, starts.scale, landscape.rng) is None:
+                self._rows = landscape.binding
+        self._is_ridge = is_tall and len(self._rows) == len(landscape.rigid)
         # In many dimensions a straight walk meets valleys that a chain would go round.
         is_small = len(self._involved) - len(self._rows) <= MAX_CURVED_DIMENSION
         self._valley = _VALLEY + np.sqrt(landscape.probe.size) if is_small else np.inf
+        if not len(landscape.binding):
+            return
         if self._is_sparse:
             self._drop_strays()
         self._peaks = self._connect(self._points)
@@ -61,14 +71,18 @@ class Pieces:
         """The jumps that are needed, and a starting position for each chain."""
         reduction, starts = self._reduction, self._reduction.starts
         positions, target = reduction.positions(starts.points[:chains]), reduction.target
-        if not (len(self._landscape.binding) or starts.n_given) and is_rugged(self._landscape):
+        is_unsearched = not (len(self._landscape.binding) or starts.n_given)
+        if is_unsearched and (self._is_ridge or is_rugged(self._landscape)):
             positions = audition(reduction, Kernel(target, target.size, settings), self._seed)
+            if self._is_ridge and np.isfinite(self._valley):
+                self._points = positions[:_RIDGE_SCOUTS, : self._points.shape[1]]
+                self._peaks = self._connect(self._points)
         # Chains that share a start are neighbours, which the diagnostics rely on.
         positions = positions[np.arange(chains) * len(positions) // chains]
         if len(np.unique(self._peaks)) == 1:
             return None, positions
 
-        confined = Kernel(target, target.size, settings._replace(confined=True))
+        confined = Kernel(target, target.size, settings._replace(confined=not self._is_ridge))
         pieces, is_stranded = self._survey(confined)
         atlas = self._jumps(confined, settings, pieces) if len(pieces) > 1 or is_stranded else None
         if starts.n_given and not is_stranded:
@@ -78,23 +92,25 @@ class Pieces:
             np.cumsum(weights) / weights.sum(), (np.arange(chains) + 0.5) / chains
         )
         draws = [self._landscape.rng.choice(pieces[index].draws) for index in chosen]
-        return atlas, np.stack(draws)
+        return atlas, self._whole(np.stack(draws))
 
     @np.errstate(all="ignore")
     def bridge_bottlenecks(self, draws: list[np.ndarray], scale: np.ndarray) -> Atlas | None:
         """Jumps along a small connected set, if these chains were slow to get round it."""
-        target, involved, length = self._reduction.target, self._involved, len(draws[0])
+        target, involved, length = self._charted.target, self._involved, len(draws[0])
         is_small = 0 < len(involved) + target.n_lifted - target.rank <= MAX_CURVED_DIMENSION
         if not is_small or length < 2 * _BATCH or target.size**2 > MAX_ENTRIES / 100:
             return None
-        series = np.array(draws)[:, : length // _BATCH * _BATCH, involved]
+        series = np.array([x[: length // _BATCH * _BATCH, involved] for x in draws])
         means = series.reshape(-1, _BATCH, len(involved)).mean(axis=1)
         if np.nanmax(means.var(axis=0) / series.var(axis=(0, 1)), initial=0) < _SLOW:
             return None
-        return self._atlas([Piece(np.vstack(draws), scale, 0.0)])
+        return self._atlas(
+            [Piece(np.vstack([x[:, : target.size] for x in draws]), scale[: target.size], 0.0)]
+        )
 
     def _atlas(self, pieces: list[Piece]) -> Atlas:
-        target, rows = self._reduction.target, self._reduction.linearise
+        target, rows = self._charted.target, self._charted.linearise
         reflections = np.array(list(_reflections(target, rows, pieces[0])))
         return fit_atlas(rows, target.rank, pieces, reflections, self._landscape.rng)
 
@@ -124,7 +140,9 @@ class Pieces:
         starts = replace(starts, points=self._points, n_given=int(np.sum(kept < starts.n_given)))
         self._reduction = replace(self._reduction, starts=starts)
 
-    def _connect(self, points: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    def _connect(
+        self, points: np.ndarray, groups: np.ndarray | None = None, valley: float | None = None
+    ) -> np.ndarray:
         landscape, scale = self._landscape, self._reduction.starts.scale
         rows = landscape.probe.linearise(self._rows)
         landed = descend(rows, points, scale)
@@ -132,15 +150,19 @@ class Pieces:
         if self._is_sparse:
             return self._windows.connect(points, groups)
         height = partial(landscape.log_penalised, ignored=self._rows)
-        # Only a true gap between groups is a reason to refuse.
-        valley = self._valley if groups is None else np.inf
-        return connect(rows, height, points, scale, valley, groups)
+        return connect(rows, height, points, scale, valley or self._valley, groups)
 
     def _survey(self, kernel: Kernel) -> tuple[list[Piece], bool]:
         """The pieces that matter, heaviest first, and whether an `init` is in none of them."""
         landscape, starts = self._landscape, self._reduction.starts
-        pieces = self._distinct(self._scout(kernel, self._points[np.unique(self._peaks)]))
-        if len(pieces) > 1:
+        peaks = self._points[np.unique(self._peaks)]
+        is_cut_up = self._is_ridge and len(peaks) > 2 * _RIDGE_SCOUTS
+        if is_cut_up:
+            heights = landscape.log_penalised(peaks, self._rows)
+            peaks = peaks[~is_negligible(heights - heights.max(), self._reduction.target.size)]
+            peaks = peaks[far_apart(peaks / starts.scale)[:_RIDGE_SCOUTS]]
+        pieces = self._distinct(self._scout(kernel, peaks))
+        if len(pieces) > 1 and len(landscape.binding) and not is_cut_up:
             # Where there are two, there may be more with smaller basins.
             descent, usable = landscape.settle(landscape.scatter(448), starts.scale)
             points = np.vstack([self._points, descent.points[usable]])
@@ -159,25 +181,40 @@ class Pieces:
     def _scout(self, kernel: Kernel, points: np.ndarray) -> list[Piece]:
         if not len(points):
             return []
-        scale = self._reduction.scale
-        return self._explore(
-            kernel, [(x, scale) for x in self._reduction.positions(points)], 100, 40
-        )
+        starts = [(x, self._charted.scale) for x in self._charted.positions(points)]
+        return self._explore(kernel, starts, 100, 40)
+
+    def _whole(self, positions: np.ndarray) -> np.ndarray:
+        """With the coordinates that charts leave out."""
+        is_whole = positions.shape[1] == self._reduction.target.size
+        return positions if is_whole else self._reduction.positions(positions)
 
     def _explore(
         self, kernel: Kernel, starts: list[tuple[np.ndarray, np.ndarray]], warmup: int, draws: int
     ) -> list[Piece]:
         """Run a short chain from each position, with each scale."""
-        chains = [Chain(kernel, *start, self._seed.spawn(1)[0]) for start in starts]
+        size, rest = len(starts[0][0]), self._reduction.scale
+        chains = [
+            Chain(
+                kernel,
+                self._whole(x[None])[0],
+                np.append(scale, rest[size:]),
+                self._seed.spawn(1)[0],
+            )
+            for x, scale in starts
+        ]
         with ThreadPoolExecutor(cores()) as pool:
-            return list(pool.map(partial(_piece_of, warmup=warmup, draws=draws), chains))
+            return list(pool.map(partial(_piece_of, warmup=warmup, draws=draws, size=size), chains))
 
     def _distinct(self, pieces: list[Piece]) -> list[Piece]:
         """Drop those with no mass to speak of, and those that lead to a heavier one."""
         pieces = sorted(pieces, key=lambda piece: -piece.log_mass)
         masses = np.array([piece.log_mass for piece in pieces])
         pieces = pieces[: np.sum(~is_negligible(masses - masses[0], len(pieces[0].scale)))]
-        peaks = self._connect(self._samples(pieces)).reshape(len(pieces), -1)
+        # Only walks between close draws stay on a bent ridge, so there all draws take part.
+        count = len(pieces[0].draws) if self._is_ridge else 4
+        groups = np.repeat(np.arange(len(pieces)), count) if self._is_ridge else None
+        peaks = self._connect(self._samples(pieces, count), groups).reshape(len(pieces), -1)
         distinct: list[tuple[int, Piece]] = []
         for piece, own in zip(pieces, peaks, strict=True):
             # A scout may have crossed a bottleneck once, which does not make two pieces one.
@@ -207,7 +244,10 @@ class Pieces:
         trials = self._explore(kernel, [(piece.draws[-1], piece.scale) for piece in pieces], 0, 640)
         groups = np.arange(len(pieces))
         points = np.vstack([self._samples(pieces), self._samples(trials, 16)])
-        peaks = self._connect(points, np.append(np.repeat(groups, 4), np.repeat(groups, 16)))
+        # Only a true gap between groups is a reason to refuse.
+        peaks = self._connect(
+            points, np.append(np.repeat(groups, 4), np.repeat(groups, 16)), np.inf
+        )
         if len(np.unique(peaks)) > 1:
             raise self._refusal(f"has {len(pieces)} pieces, and no move between them was accepted")
         return atlas
@@ -220,10 +260,13 @@ class Pieces:
         )
 
 
-def _piece_of(chain: Chain, warmup: int, draws: int) -> Piece:
+def _piece_of(chain: Chain, warmup: int, draws: int, size: int) -> Piece:
     deque(chain.warm_up(warmup), maxlen=0)
-    chunk = Chunk.join(chain.advance(draws))
-    return Piece(chunk.positions, chain.metric.scale, chain.log_mass(chunk))
+    chunk = Chunk.join(
+        Chunk(x.positions[:, :size].copy(), x.accelerations[:, :0].copy(), x.stats.copy())
+        for x in chain.advance(draws)
+    )
+    return Piece(chunk.positions, chain.metric.scale[:size], chain.log_mass(chunk))
 
 
 def _reflections(target: ReducedTarget, rows: Linearise, piece: Piece) -> Iterator[np.ndarray]:
