@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import sparse
+from scipy import linalg, sparse
 
 from coarea.geometry.gram import Dense, half_log_gram
 from coarea.geometry.metric import Metric
@@ -33,7 +33,7 @@ PATTERNS = {
     "ring": ("banded", np.kron(np.eye(50) + np.roll(np.eye(50), 1, 1), np.ones(2))),
     "unequal blocks": (
         "block",
-        sparse.block_diag([np.ones((k, k + 1)) for k in RNG.integers(1, 5, 20)]).toarray(),
+        linalg.block_diag(*(np.ones((k, k + 1)) for k in RNG.integers(1, 5, 20))),
     ),
     "lifted": ("Woodbury", lifted(40, 3)),
     "lifted, with a rigid row": ("Woodbury", np.vstack([lifted(40, 3), np.arange(43) < 3])),

@@ -46,10 +46,20 @@ def degrees(jaxpr: Any, inputs: Sequence[int]) -> list[int]:
     return read(jaxpr.outvars)
 
 
+def carries(scan: JaxprEqn) -> slice:
+    """Where they are among the inputs: after the constants, and before what is stacked."""
+    (body,) = jaxprs_in_params(scan.params)
+
+    def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
+
+    end = unstacked(scan.invars, body.invars)
+    return slice(end - unstacked(scan.outvars, body.outvars), end)
+
+
 def settled_scan(equation: JaxprEqn, inputs: Sequence[int]) -> tuple[list[int], list[int]]:
     """The degrees of a loop body's inputs and outputs that hold in every iteration."""
-    (body,), first = jaxprs_in_params(equation.params), equation.params["num_consts"]
-    carried, inputs = slice(first, first + equation.params["num_carry"]), list(inputs)
+    (body,), carried, inputs = jaxprs_in_params(equation.params), carries(equation), list(inputs)
     while True:
         outputs = degrees(body, inputs)
         widened = list(map(max, inputs[carried], outputs))

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from scipy import sparse
 
-from coarea.model.linearity import CALLS, MOVES, settled_scan
+from coarea.model.linearity import CALLS, MOVES, carries, settled_scan
 from coarea.model.traced import Traced
 
 _MAX_ENTRIES = 30_000_000
@@ -150,8 +150,8 @@ def _product(equation: JaxprEqn, inputs: list[Any]) -> Pattern:
 def _scan(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     """Run all iterations at once, each on what the one before it gave, until nothing changes."""
     body, length = equation.params["jaxpr"], equation.params["length"]
-    first, count = equation.params["num_consts"], equation.params["num_carry"]
-    carried = slice(first, first + count)
+    carried = carries(equation)
+    first, count = carried.start, carried.stop - carried.start
     shapes = _shapes(next(jaxprs_in_params(equation.params)).invars)[carried]
     is_varying = settled_scan(equation, list(map(_varies, inputs)))[0][carried]
     step = jaxpr_as_fun(body)
@@ -186,15 +186,15 @@ def _scan(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     outputs: list[Any] = [None] * count
     entries = -1
     for _ in range(_MAX_MEMORY):
-        carries: list[Any] = [
+        states: list[Any] = [
             shifted(inputs[first + i], outputs[i], prod(shapes[i]))
             if is_varying[i]
             else (history[i], final[i])
             for i in range(count)
         ]
-        if entries == (entries := sum(x.nnz for pair in carries for x in pair if _varies(x))):
-            return [last for _, last in carries] + outputs[count:]
-        arguments = [*inputs[:first], *(x for x, _ in carries), *inputs[carried.stop :]]
+        if entries == (entries := sum(x.nnz for pair in states for x in pair if _varies(x))):
+            return [last for _, last in states] + outputs[count:]
+        arguments = [*inputs[:first], *(x for x, _ in states), *inputs[carried.stop :]]
         outputs = _run(together.jaxpr, together.consts, arguments)
     raise _TooDenseError
 

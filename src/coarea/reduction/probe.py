@@ -19,7 +19,7 @@ from coarea.reduction.density import Density
 # With fewer rows, or fewer coordinates, no sparse method is faster than a dense one.
 _FEW = 32
 # From this many entries on, NumPy is faster on sparse Jacobians too.
-_MANY_ENTRIES = 200_000
+_MANY_ENTRIES = 50_000
 
 
 class Probe:
