@@ -47,6 +47,11 @@ def normal(**shapes):
     return coarea.from_log_density(lambda p: -0.5 * sum(jnp.sum(p[x] ** 2) for x in shapes), shapes)
 
 
+def funnel(scale):
+    model = independent(v=dist.Normal(0, 3), x=dist.Normal())
+    return model.constrain(lambda p: jnp.exp(p["v"] / 2) * p["x"], 1.0, scale=scale)
+
+
 def ellipse(p):
     return p["x"] ** 2 / 9 + p["y"] ** 2
 

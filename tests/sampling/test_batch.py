@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import coarea
-from tests.support import assert_mean, ellipse, flat, margins, normal
+from tests.support import assert_mean, ellipse, flat, funnel, margins, normal
 
 
 def batch(model, chains=256, draws=150, **options):
@@ -21,10 +21,7 @@ def test_the_fixman_term():
 
 
 def test_a_lifted_funnel():
-    shapes = {"v": (), "x": ()}
-    model = coarea.from_log_density(lambda p: -0.5 * (p["v"] ** 2 / 9 + p["x"] ** 2), shapes)
-    model = model.constrain(lambda p: jnp.exp(p["v"] / 2) * p["x"], 1.0, scale=0.01)
-    assert_mean(batch(model, draws=400)["v"], 0.6379479, 2.01546)
+    assert_mean(batch(funnel(0.01), draws=400)["v"], 0.6379479, 2.01546)
 
 
 def test_pieces_get_their_weights():

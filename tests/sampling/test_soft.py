@@ -12,6 +12,7 @@ from tests.support import (
     ellipse,
     ess,
     flat,
+    funnel,
     independent,
     margins,
     normal,
@@ -44,11 +45,6 @@ def test_loose_constraint_keeps_its_gram_term(measure, exact):
     trace = coarea.sample(model, draws=5000, seed=1)
     assert trace.posterior.attrs["lifted"] == ""
     assert_mean(trace.posterior.x**2 + trace.posterior.y**2, exact, 1.718502 + 2.523233 - exact)
-
-
-def funnel(scale):
-    model = independent(v=dist.Normal(0, 3), x=dist.Normal())
-    return model.constrain(lambda p: jnp.exp(p["v"] / 2) * p["x"], 1.0, scale=scale)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import coarea
 from benchmarks.problems import curve
-from tests.support import assert_mean, ess, independent, normal, posterior
+from tests.support import assert_mean, ess, funnel, independent, normal, posterior
 
 
 def mixed(units, rows, scale):
@@ -96,11 +96,6 @@ def test_values_scales_and_starts_of_any_kind(kind):
     x = posterior(model, 1000, init={"x": kind([1, 1])})["x"]
     assert_mean(x[..., 0], 1.0, 0.0)
     np.testing.assert_allclose(x[..., 1], 4.0)
-
-
-def funnel(scale):
-    model = independent(v=dist.Normal(0, 3), x=dist.Normal())
-    return model.constrain(lambda p: jnp.exp(p["v"] / 2) * p["x"], 1.0, scale=scale)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from coarea.geometry.rank import involved_columns
 from coarea.model.model import Model, require_model
 from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
-from coarea.reduction.landscape import Landscape, Starts
+from coarea.reduction.landscape import Landscape
 from coarea.reduction.reduce import Reduction, build_target
+from coarea.reduction.starts import Starts, find_starts
 from coarea.sampling.sample import seed_sequence
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def _level_set(model: Model, landscape: Landscape) -> tuple[Starts | None, list[
         return named or [c.name for c in model.constraints if not c.is_soft][:1]
 
     try:
-        starts = landscape.find_starts()
+        starts = find_starts(landscape)
         if error := starts.degeneracy():
             raise error
     except InfeasibleError as error:

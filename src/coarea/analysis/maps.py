@@ -17,8 +17,9 @@ from coarea.model.model import Model
 from coarea.model.program import Values
 from coarea.model.traced import Traced, trace
 from coarea.reduction.density import Density
-from coarea.reduction.landscape import Landscape, Starts
+from coarea.reduction.landscape import Landscape
 from coarea.reduction.probe import Probe
+from coarea.reduction.starts import Starts
 from coarea.reduction.surface import Surface, coupled_parameters
 
 

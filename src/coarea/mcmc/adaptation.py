@@ -9,6 +9,8 @@ from jax import Array
 
 # In a metric that fits, a longer step is of no use; a flat direction would ask for any length.
 _MAX_LOG_STEP = float(np.log(10.0))
+WINDOW_NUMBERS = 3_000_000
+"""The metric is fitted to about this many numbers at most, which bounds the memory."""
 
 
 class Phase(IntEnum):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import Phase, StepSize, is_negligible, warmup_windows
+from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, warmup_windows
 from coarea.mcmc.chain import STATS, Settings, statistics
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
@@ -18,8 +18,8 @@ from coarea.mcmc.lockstep import hmc
 from coarea.mcmc.metric import estimate_metric, widest
 from coarea.mcmc.target import Target
 
-# The metric is fitted on the host, to as many chains as give about this many numbers.
-_MAX_TRACKED, _TRACKED_NUMBERS = 64, 10_000_000
+# The metric is fitted on the host, to at most this many of the chains.
+_MAX_TRACKED = 64
 
 
 class _State(NamedTuple):
@@ -52,7 +52,7 @@ class Batch:
         """The windows of a warm-up of this length. It yields after each iteration."""
         count, size = self._state.positions.shape
         for length in warmup_windows(warmup):
-            tracked = np.clip(_TRACKED_NUMBERS // (length * size), 2, _MAX_TRACKED)
+            tracked = np.clip(WINDOW_NUMBERS // (length * size), 2, _MAX_TRACKED)
             stride = -(-count // int(tracked))
             first, kept, energies = np.asarray(self._state.positions), [], np.zeros(count)
             for positions, accelerations, stats in self.advance(length, Phase.of_window(length)):

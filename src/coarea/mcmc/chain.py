@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import Phase, StepSize, is_negligible, warmup_windows
+from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, warmup_windows
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
 from coarea.mcmc.jumps import Atlas, jump
@@ -90,13 +90,11 @@ class Chain:
     def __init__(
         self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
     ) -> None:
-        self.state, self.metric = (
-            State(position, StepSize.first()),
-            Metric.of(scale, kernel.low_rank),
-        )
+        self.state = State(position, StepSize.first())
+        self.metric = Metric.of(scale, kernel.low_rank)
         self.kernel = kernel
         self.recent: Chunk | None = None
-        """The last window of warm-up."""
+        """The last window of warm-up, thinned if it is large."""
         self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
         self._noise = np.zeros((kernel.capacity, len(position)))
         self._seeds = np.zeros(kernel.capacity, np.uint64)
@@ -109,9 +107,11 @@ class Chain:
     def fit_metric(self, warmup: int) -> Iterator[Chunk]:
         """The windows of a warm-up of this length."""
         for length in warmup_windows(warmup):
-            chunks = []
+            stride = min(1 + length * len(self.metric.scale) // WINDOW_NUMBERS, 1 + length // 40)
+            chunks, done = [], 0
             for chunk in self.advance(length, Phase.of_window(length)):
-                chunks.append(chunk)
+                chunks.append(Chunk(*(x[-done % stride :: stride].copy() for x in chunk)))
+                done += len(chunk.stats)
                 yield chunk
             self.recent = Chunk.join(chunks)
             self.metric = estimate_metric(self.metric, *self.recent[:2])
@@ -168,20 +168,12 @@ def _advance(
         state, rows = carry
         position = jump(target, atlas, phase, state.position, seeds[i])
         step_size = jnp.exp(state.step_size.log_value)
-        draw, info = nuts(
-            integrator,
-            step_size,
-            limits,
-            position,
-            noise[i],
-            seeds[i],
-        )
+        draw, info = nuts(integrator, step_size, limits, position, noise[i], seeds[i])
         tuned = state.step_size.update(info.acceptance_rate, settings.target_accept)
         row = jnp.concatenate([draw.position, draw.acceleration, statistics(draw, info, step_size)])
         rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)
-        return State(
-            draw.position, select(phase < Phase.SAMPLING.value, tuned, state.step_size)
-        ), rows
+        tuned = select(phase < Phase.SAMPLING.value, tuned, state.step_size)
+        return State(draw.position, tuned), rows
 
     target = target.folded()
     integrator = integrator_for(target, metric, settings.confined)

@@ -14,7 +14,7 @@ from coarea.geometry.ordering import MAX_DENSE
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.sparse import Jacobians
 from coarea.model.constraint import Constraint
-from coarea.reduction.landscape import Starts
+from coarea.reduction.starts import Starts
 
 Method = Literal["auto", "manifold", "penalty"]
 

@@ -19,9 +19,10 @@ from coarea.model.model import Model
 from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.improper import Mass
-from coarea.reduction.landscape import Landscape, Starts
+from coarea.reduction.landscape import Landscape
 from coarea.reduction.lifting import Method, choose_lifted
 from coarea.reduction.solvers import choose_solver
+from coarea.reduction.starts import Starts, find_starts
 from coarea.reduction.surface import Surface, coupled_parameters
 from coarea.reduction.target import ReducedTarget
 
@@ -104,7 +105,7 @@ def reduce_in_place(
     if any(constraint.keep for constraint in model.constraints):
         model = GaussianBlock(model, rng).centred()
     landscape = Landscape(Density.of(model), rng, None if init is None else np.nan_to_num(init))
-    starts = landscape.find_starts(init)
+    starts = find_starts(landscape, init)
     if error := starts.degeneracy():
         raise error
     return Reduction(build_target(model, starts, method), starts)

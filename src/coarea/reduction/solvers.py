@@ -9,7 +9,7 @@ from coarea.geometry.jacobian import without_columns
 from coarea.geometry.ordering import MAX_DENSE, Ordering, best_ordering, dense_cost
 from coarea.geometry.sparse import check_size, matrices
 from coarea.geometry.sparse_gram import weak_pivots
-from coarea.reduction.landscape import Starts
+from coarea.reduction.starts import Starts
 
 # A dense solver allows a metric with directions, which is worth about this factor.
 _HANDICAP = 2.0
