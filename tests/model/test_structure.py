@@ -36,6 +36,8 @@ EXACT = {
     "mask": (lambda x: jnp.where(INDEX > 4, x, jnp.roll(x, 2)) * (INDEX % 2), True),
     "tiles": (lambda x: jnp.tile(jnp.stack(jnp.split(x, 4)).T.sum(axis=1), 4), True),
     "dropped": (lambda x: x.at[INDEX + 3].get(mode="fill", fill_value=1.0), True),
+    "convolution": (lambda x: jnp.convolve(x, np.array([1.0, -2.0, 3.0]), "same"), True),
+    "filter": (lambda x: jnp.convolve(x**2, x[:2])[:N], False),
     "norms": (lambda x: jnp.repeat(jnp.linalg.norm(x.reshape(4, 3), axis=1), 3), False),
     "batched": (lambda x: jnp.einsum("bij,bkj->bik", *[x.reshape(3, 2, 2)] * 2).ravel(), False),
     "softmax": (lambda x: jax.nn.softmax(x.reshape(3, 4)).ravel(), False),

@@ -17,7 +17,7 @@ MODEL = coarea.from_numpyro(parabola).constrain("gap", 0.0)
 def test_thinned_draws_are_those_of_the_whole_run(vectorize):
     options = {"draws": 3002, "chains": 4, "seed": 1, "vectorize": vectorize}
     whole = coarea.sample(MODEL, **options)
-    thinned = coarea.sample(MODEL, thin=3, var_names=["y", "gap"], **options)
+    thinned = coarea.sample(MODEL, thin=3, var_names=np.array(["y", "gap"]), **options)
     assert list(thinned.posterior.data_vars) == ["y", "gap"]
     np.testing.assert_allclose(thinned.posterior["y"], whole.posterior["y"][:, 2::3], rtol=1e-14)
     np.testing.assert_array_equal(thinned.sample_stats["lp"], whole.sample_stats["lp"][:, 2::3])

@@ -115,10 +115,34 @@ def test_a_problem_beyond_the_dense_limit_takes_steps():
     assert trace.sample_stats["acceptance_rate"].mean() > 0.1
 
 
-def test_a_sparse_set_with_countless_pieces_is_refused():
-    model = normal(x=400, y=400).constrain(lambda p: p["x"] * p["y"], 1.0)
-    with pytest.raises(coarea.ModelError, match="pieces"):
+@pytest.mark.parametrize("count", [40, 400])
+def test_a_sparse_set_with_countless_pieces_is_refused(count):
+    model = normal(x=count, y=count).constrain(lambda p: p["x"] * p["y"], 1.0, name="area")
+    with pytest.raises(coarea.ModelError, match=r"'area\[\d+\]'.*over 64 pieces"):
         coarea.sample(model, seed=1)
+
+
+def test_one_equation_with_two_roots_among_many():
+    model = coarea.from_log_density(
+        lambda p: -0.5 * (jnp.sum((p["x"] - 0.3) ** 2) + p["y"] ** 2), {"x": 230, "y": ()}
+    ).constrain(lambda p: jnp.where(np.arange(230) == 17, p["x"] ** 2, p["x"]), 1.0)
+    x = sampled(model, "block", 1000)["x"]
+    assert_mean(x[..., 17] > 0, 1 / (1 + np.exp(-0.6)), 0.5)
+
+
+@pytest.mark.parametrize(("order", "size"), [(4, 160), (6, 120)])
+def test_an_ill_conditioned_band_is_solved_densely(order, size):
+    model = normal(x=size).constrain(lambda p: jnp.diff(p["x"], order))
+    x = sampled(model, "eliminated, dense", 1000)["x"]
+    polynomials = np.linalg.qr(np.vander(np.linspace(-1, 1, size), order))[0]
+    np.testing.assert_allclose(x @ polynomials @ polynomials.T, x, atol=1e-5)
+    assert_mean((x**2).sum(axis=2), order, order + 1)
+
+
+@pytest.mark.parametrize(("order", "size"), [(8, 150), (6, 600), (3, 6000)])
+def test_equations_that_rounding_would_decide_are_refused(order, size):
+    with pytest.raises(coarea.ModelError, match=r"nearly dependent|loses rank"):
+        coarea.sample(normal(x=size).constrain(lambda p: jnp.diff(p["x"], order)), seed=1)
 
 
 def test_roots_with_no_mass_do_not_count_as_pieces():

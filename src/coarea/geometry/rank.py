@@ -7,12 +7,17 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
+from coarea.errors import ModelError
 from coarea.geometry.frame import Redundancy
 from coarea.geometry.sparse import Jacobians, SparseJacobians, row_norms
 from coarea.geometry.sparse_gram import SparseGram, dependent_rows, unit_rows
 
 # Relative to rows of unit length.
 _THRESHOLD = 1e-9
+
+
+class NoRankError(ModelError):
+    """The singular values fall past the threshold with no gap, so no row is clearly redundant."""
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +89,8 @@ def choose_rows(on_set: Jacobians, nearby: Jacobians, candidates: np.ndarray) ->
     blocks /= np.linalg.norm(blocks, axis=2).max(axis=1)[:, None, None]
     side_by_side = np.hstack(list(blocks))
     left, singular_values, _ = np.linalg.svd(np.transpose(np.linalg.qr(side_by_side.T, mode="r")))
+    if found and singular_values[found - 1] < 100 * _THRESHOLD:
+        raise NoRankError("The equations are so nearly dependent that rounding decides their rank.")
     if np.sum(singular_values > _THRESHOLD) > found:
         return Rows(tuple(candidates.tolist()), Redundancy(np.zeros(found), sizes))
     return Rows(tuple(np.delete(candidates, _last_dependent(left[:, found:])).tolist()))

@@ -11,14 +11,18 @@ from coarea.errors import ModelError
 MAX_ENTRIES = 25_000_000
 
 
-def check_size(entries: int, m: int, n: int) -> None:
-    if entries > MAX_ENTRIES:
-        raise ModelError(
-            f"{m:,} constraint rows on {n:,} coordinates need a Jacobian of {8e-9 * entries:.1f} "
-            f"GB, and about ten such arrays for each core; the limit is {MAX_ENTRIES:,} entries. "
-            "Let each row depend on few parameters, write soft rows as a likelihood, or solve some "
-            "equations by hand. Only `sample` makes use of sparsity."
-        )
+def check_size(entries: int, m: int, n: int, ignores_sparsity: bool = False) -> None:
+    if entries <= MAX_ENTRIES:
+        return
+    remedy = (
+        "Only `sample` makes use of sparsity, without `keep` or a redundancy that varies."
+        if ignores_sparsity
+        else "Let each row depend on few parameters, or write soft rows as a likelihood."
+    )
+    raise ModelError(
+        f"{m:,} constraint rows on {n:,} coordinates need a Jacobian of {8e-9 * entries:.1f} GB, "
+        f"and about ten such arrays for each core; the limit is {MAX_ENTRIES:,} entries. {remedy}"
+    )
 
 
 class SparseJacobians(np.lib.mixins.NDArrayOperatorsMixin):
@@ -36,7 +40,8 @@ class SparseJacobians(np.lib.mixins.NDArrayOperatorsMixin):
         return len(self.values)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        check_size(self.shape[1] * self.shape[2], *self.shape[1:])
+        _, m, n = self.shape
+        check_size(m * n, m, n, ignores_sparsity=True)
         dense = np.zeros(self.shape, self.values.dtype)
         dense[:, self._rows, self.pattern.indices] = self.values
         return dense

@@ -12,6 +12,7 @@ _RIDGE = 1e-14
 # A pivot is the squared sine of the angle between a row and the span of the earlier ones.
 _WEAK_PIVOT = 1e-8
 _PROBES = 64
+_MAX_CONDITION = 1e10
 
 
 class SparseGram:
@@ -34,9 +35,11 @@ class SparseGram:
         )
 
     def pseudo_solve(self, residuals: np.ndarray) -> np.ndarray:
+        return self._rows.T @ self.solve(residuals)
+
+    def solve(self, residuals: np.ndarray) -> np.ndarray:
         extra = self._factors.shape[0] - len(residuals)
-        solved = self._factors.solve(np.pad(residuals, [(0, extra), (0, 0)]))
-        return self._rows.T @ solved[: len(residuals)]
+        return self._factors.solve(np.pad(residuals, [(0, extra), (0, 0)]))[: len(residuals)]
 
     @property
     def pivots(self) -> np.ndarray:
@@ -52,6 +55,15 @@ def unit_rows(rows: sparse.csr_array) -> sparse.csr_array:
 def weak_pivots(rows: sparse.csr_array) -> np.ndarray:
     """The rows that depend on others, or nearly."""
     return np.flatnonzero(SparseGram(unit_rows(rows), bordered=False).pivots < _WEAK_PIVOT)
+
+
+def is_ill_conditioned(rows: sparse.csr_array) -> bool:
+    """Whether the Gram matrix loses too many digits, which no pivot need show."""
+    gram = SparseGram(unit_rows(rows), bordered=False)
+    vector = np.random.default_rng(0).standard_normal((rows.shape[0], 1))
+    for _ in range(3):
+        vector = gram.solve(vector / np.linalg.norm(vector))
+    return bool(np.linalg.norm(vector) > _MAX_CONDITION)
 
 
 def weak_rows(rows: sparse.csr_array) -> np.ndarray:

@@ -16,23 +16,28 @@ from coarea.geometry.feasible import Linearise, descend, equilibrate
 from coarea.geometry.jacobian import without_columns
 from coarea.geometry.sparse import dense_columns
 
+MAX_SPLITS = 6
+"""With more, there are too many pieces to weight."""
 _MAX_ROWS = 16
 _BRIDGES = 24
 # A part of a window whose density is this many nats lower has no mass.
 _NEGLIGIBLE = 14.0
 
 
-class _Split(NamedTuple):
+class Split(NamedTuple):
+    """A window whose level set separates some points."""
+
+    row: int
     columns: np.ndarray
     sides: np.ndarray
     """A label for each point."""
-    is_one_of_many: bool
 
 
 class Windows(NamedTuple):
     linearise: Linearise
+    pattern: sparse.csr_array
     kinds: list[np.ndarray]
-    """Rows that share a formula. One window is tried for each kind."""
+    """Rows that share a formula."""
     scale: np.ndarray
 
     def connect(self, points: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -41,36 +46,39 @@ class Windows(NamedTuple):
         _, first, piece = np.unique(labels, axis=1, return_index=True, return_inverse=True)
         return first[piece.ravel()]
 
-    def screen(self, points: np.ndarray, log_density: LogDensity) -> np.ndarray | None:
-        """The points to keep: those that no window shows on a side with no mass.
-
-        None if one of many like windows has two sides with mass, as then the pieces are countless.
-        """
-        for columns, sides, is_one_of_many in self._splits(points, None):
-            heights = log_density(_embedded(points[:, columns], columns, points[0]))
-            is_kept = np.isin(sides, sides[heights >= heights.max() - _NEGLIGIBLE])
+    def screen(self, points: np.ndarray, log_density: LogDensity) -> tuple[np.ndarray, list[Split]]:
+        """The points that no window shows on a side with no mass, and what still splits them."""
+        splits: list[Split] = []
+        for split in self._splits(points, None):
+            heights = log_density(_embedded(points[:, split.columns], split.columns, points[0]))
+            is_kept = np.isin(split.sides, split.sides[heights >= heights.max() - _NEGLIGIBLE])
             if not is_kept.all():
-                rest = self.screen(points[is_kept], log_density)
-                return None if rest is None else np.flatnonzero(is_kept)[rest]
-            if is_one_of_many:
-                return None
-        return np.arange(len(points))
+                rest, splits = self.screen(points[is_kept], log_density)
+                return np.flatnonzero(is_kept)[rest], splits
+            splits.append(split)
+        return np.arange(len(points)), splits
 
-    def _splits(self, points: np.ndarray, groups: np.ndarray | None) -> Iterator[_Split]:
-        """Of each kind, try the row whose normals differ most, with its block if that is small."""
+    def _splits(self, points: np.ndarray, groups: np.ndarray | None) -> Iterator[Split]:
+        """Of each kind, try the rows whose normals differ most, until one does not split."""
         normals = equilibrate(self.linearise(points)[1] * self.scale)[0]
         alignment = (normals * normals[np.zeros(len(points), int)]).sum(axis=2).min(axis=0)
-        core = without_columns(normals.pattern, dense_columns(normals.pattern))
+        core = without_columns(self.pattern, dense_columns(self.pattern))
         links = sparse.block_array([[None, core], [core.T, None]])
         blocks = csgraph.connected_components(links, directed=False)[1][: len(alignment)]
-        for kind in self.kinds:
-            row = kind[np.argmin(alignment[kind])]
-            block = np.flatnonzero(blocks == blocks[row])
-            rows = block if len(block) <= _MAX_ROWS else np.array([row])
-            columns = np.unique(normals.pattern[rows].indices)
-            sides = self._sides(rows, columns, points, groups)
-            if sides.any():
-                yield _Split(columns, sides, not np.isin(kind, rows).all())
+        for untried in self.kinds:
+            for _ in range(MAX_SPLITS + 1):
+                if not len(untried):
+                    break
+                row = untried[np.argmin(alignment[untried])]
+                block = np.flatnonzero(blocks == blocks[row])
+                rows = block if len(block) <= _MAX_ROWS else np.array([row])
+                columns, untried = (
+                    np.unique(self.pattern[rows].indices),
+                    np.setdiff1d(untried, rows),
+                )
+                if not (sides := self._sides(rows, columns, points, groups)).any():
+                    break
+                yield Split(row, columns, sides)
 
     def _sides(
         self, rows: np.ndarray, columns: np.ndarray, points: np.ndarray, groups: np.ndarray | None
@@ -91,6 +99,15 @@ class Windows(NamedTuple):
             both = np.vstack([inside, bridges.points[bridges.feasible]])
             sides = join(both, np.append(sides, np.arange(len(inside), len(both))))
         return sides[: len(points)]
+
+
+def combinations(points: np.ndarray, splits: list[Split]) -> np.ndarray:
+    """The first point, with every choice of a side in each window."""
+    mixed = points[:1]
+    for _, columns, sides in splits:
+        choices = points[np.unique(sides, return_index=True)[1]][:, columns]
+        mixed = np.vstack([_embedded(choices, columns, point) for point in mixed])
+    return mixed
 
 
 def _embedded(inside: np.ndarray, columns: np.ndarray, background: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from coarea.model.traced import Traced
@@ -20,6 +19,7 @@ MOVES = {
 }
 """Operations that only rearrange elements, as their integer and boolean operands direct."""
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter", "scatter-add"}
+_SUMS |= {"fft", "real", "imag", "reduce_window_sum"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 
 
@@ -75,7 +75,7 @@ def _apply(equation: JaxprEqn, inputs: list[int]) -> list[int]:
     if any(inputs) and name == "scan":
         return settled_scan(equation, inputs)[1]
     # An index or a predicate that varies comes from a curved operation, and so is curved.
-    if name in MOVES | _SUMS or equation.params.get("new_dtype") == np.float64:
+    if name in MOVES | _SUMS or str(equation.params.get("new_dtype")) in ("float64", "complex128"):
         degree = max(inputs, default=0)
     elif name in _PRODUCTS or (name == "div" and not inputs[1]):
         degree = min(sum(inputs), Degree.CURVED)

@@ -20,6 +20,7 @@ from coarea.model.traced import Traced
 _MAX_ENTRIES = 30_000_000
 # A loop may remember this many earlier iterations and still count as sparse.
 _MAX_MEMORY = 16
+_MAX_TAPS = 64
 _ELEMENTWISE = {
     *("abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh"),
     *("bessel_i0e", "bessel_i1e", "cbrt", "ceil", "clamp", "convert_element_type", "cos", "cosh"),
@@ -93,6 +94,8 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         return [_union([_take(*_reduce(x, shape, (axis,))) for x, shape in varying])] * len(out)
     if name == "dot_general":
         return [_product(equation, inputs)]
+    if name == "conv_general_dilated" and prod(shapes[1]) <= _MAX_TAPS:
+        return [_convolution(equation, inputs)]
     if name.startswith("scatter") and not _varies(inputs[1]):
         return [_scatter(equation, inputs)]
     everything = _union([_reduce(x, shape, tuple(range(len(shape))))[0] for x, shape in varying])
@@ -122,6 +125,18 @@ def _scatter(equation: JaxprEqn, inputs: list[Any]) -> Pattern:
         targets = np.asarray(targets).astype(int).ravel() - 1
         (sources,) = np.nonzero(targets >= 0)
         parts.append(_collect(updates, sources, targets[sources], prod(shape)))
+    return _union(parts)
+
+
+def _convolution(equation: JaxprEqn, inputs: list[Any]) -> Pattern:
+    """With one tap at a time, it only moves elements."""
+    (signal, kernel), (shape, taps) = inputs, _shapes(equation.invars)
+    parts = []
+    for tap, unit in enumerate(np.eye(prod(taps))):
+        (moved,) = _bind(equation, [_ids(shape) + 1.0, unit.reshape(taps)])
+        sources = np.rint(moved).astype(int) - 1
+        parts += [_take(signal, sources)] if _varies(signal) else []
+        parts += [_take(kernel, np.where(sources < 0, -1, tap))] if _varies(kernel) else []
     return _union(parts)
 
 

@@ -33,7 +33,7 @@ class Probe:
         if self._colouring is not None:
             self._entries = self._colouring.entries
             self._places = self._colouring.places(self.pattern)
-        check_size(self._entries, m, n)
+        check_size(self._entries, m, n, dense)
         with ThreadPoolExecutor(1) as pool:
             context = density, self._colouring
             rows = pool.submit(Rowwise, _rows, context, n, self._entries) if m else None
@@ -48,7 +48,12 @@ class Probe:
         return sparsity(self.density.traced(lambda density, x: density.gaps(x) + density.scales(x)))
 
     @property
+    def has_sparse_pattern(self) -> bool:
+        return self.pattern is not None and self.pattern.nnz <= self.n_rows * self.size / 5
+
+    @property
     def is_sparse(self) -> bool:
+        """Whether its Jacobians are `SparseJacobians`."""
         return self._colouring is not None
 
     def log_density(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -91,9 +96,11 @@ class Probe:
         return int(np.clip(5e7 / max(work, 1), least, most))
 
     def _colour(self) -> Colouring | None:
-        if self.pattern is None or self.pattern.nnz > self.n_rows * self.size / 5:
-            return None
-        return Colouring.of(self.pattern, dense_columns(self.pattern))
+        return (
+            Colouring.of(self.pattern, dense_columns(self.pattern))
+            if self.has_sparse_pattern
+            else None
+        )
 
 
 def _log_density(density: Density, point: Array) -> tuple[Array, Array]:

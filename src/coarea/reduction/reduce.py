@@ -13,7 +13,7 @@ from coarea.geometry.feasible import Linearise
 from coarea.geometry.frame import Redundancy
 from coarea.geometry.gram import Dense
 from coarea.geometry.jacobian import linearise
-from coarea.geometry.rank import Rows, row_sizes
+from coarea.geometry.rank import NoRankError, Rows, row_sizes
 from coarea.geometry.sparse import check_size, row_norms
 from coarea.model.model import Model
 from coarea.reduction.density import Density
@@ -132,7 +132,8 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     tight = np.union1d(landscape.rigid, np.intersect1d(noisy, landscape.tight))
     among = Rows(tuple(tight.tolist()))
     if redundancy is None and len(landscape.rigid) < len(tight) <= _MAX_NEWTON_ROWS:
-        among = starts.choose_rows(tight)
+        with suppress(NoRankError):  # Their scales keep them apart.
+            among = starts.choose_rows(tight)
     is_delicate = among.redundancy is not None
     is_lost = among.rank < len(tight) and (landscape.survey.scales[0] < 1e-11 * sizes)[noisy].any()
     is_flat = not (is_lost or is_delicate or redundancy) and np.isin(rows, landscape.linear).all()

@@ -6,7 +6,7 @@ import numpy as np
 
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.feasible import Descent, descend, equilibrate
-from coarea.geometry.rank import Rows, choose_rows
+from coarea.geometry.rank import NoRankError, Rows, choose_rows
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import are_finite, chosen
 from coarea.reduction.cloud import refit_on_set
@@ -27,7 +27,19 @@ class Starts:
         probe, points = self.landscape.probe, self.points[:8]
         nudges = 0.01 * self.scale * self.landscape.rng.standard_normal(points.shape)
         on_set, nearby = (probe.rows(x)[1] * self.scale for x in (points, points + nudges))
-        return choose_rows(on_set, chosen(are_finite(nearby), nearby, on_set), candidates)
+        try:
+            return choose_rows(on_set, chosen(are_finite(nearby), nearby, on_set), candidates)
+        except NoRankError:
+            raise self.ill_conditioned(candidates) from None
+
+    def ill_conditioned(self, rows: np.ndarray) -> ModelError:
+        density = self.landscape.density
+        names = [c.name for c in density.constraints if np.isin(density.rows_of(c), rows).any()]
+        return ModelError(
+            f"The equations of {', '.join(map(repr, dict.fromkeys(names)))} are so nearly "
+            "dependent that rounding would decide their level set, as for high differences of a "
+            "long series. Write the solutions in a basis by hand, or give the constraint a `scale`."
+        )
 
     def rounding(self) -> np.ndarray:
         """A bound for each row, from the size of its inputs and from how ragged it is."""

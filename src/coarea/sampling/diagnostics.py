@@ -87,8 +87,8 @@ def diagnose(
     if rhat.max() > _MAX_RHAT:
         yield (
             f"R-hat is {rhat.max():.3f} for {label(suspects[rhat.argmax()])!r}, above {_MAX_RHAT}: "
-            "the chains disagree. Raise `draws` and `warmup`; if it stays high, look for several "
-            "modes or a parameter that nothing identifies."
+            "the chains, or their halves, disagree. Raise `draws` and `warmup`; if it stays high, "
+            "look for several modes or a parameter that nothing identifies."
         )
     if ess.min() < enough:
         yield (

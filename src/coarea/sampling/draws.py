@@ -1,7 +1,7 @@
 """Where the draws that a user keeps are stored."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,9 @@ class Draws:
         width = sum(types[name].size for name in names) + 2 * len(STATS)
         if (needed := 8 * chains * shape[1] * width) > memory():
             raise ModelError(
-                f"{chains:,} chains of {shape[1]:,} draws take {needed / 1e9:,.1f} GB, and this "
-                f"machine has {memory() / 1e9:,.1f} GB. Ask for fewer draws, keep only some with "
-                "`thin`, or only some variables with `var_names`."
+                f"{chains:,} × {shape[1]:,} draws take {needed / 1e9:,.1f} GB, and this machine "
+                f"has {memory() / 1e9:,.1f} GB. Ask for fewer chains or draws, keep only some "
+                "draws with `thin`, or only some variables with `var_names`."
             )
         self.values = {x: np.empty((*shape, *types[x].shape), types[x].dtype) for x in names}
         self.residuals, self.stats = np.empty(shape), np.zeros((*shape, len(STATS)))
@@ -83,9 +83,10 @@ def memory() -> float:
 def _names(program: Program, var_names: str | Sequence[str] | None) -> list[str]:
     if var_names is None:
         return list(program.names)
-    names = list(var_names) if isinstance(var_names, list | tuple | set) else [var_names]
+    is_several = isinstance(var_names, Iterable) and not isinstance(var_names, str)
+    names = list(var_names) if is_several else [var_names]
     for name in names:
-        if name not in program.names:
+        if not isinstance(name, str) or name not in program.names:
             raise unknown_name(name, program.names)
     if not names:
         raise ModelError("`var_names` is empty: name at least one variable, or leave it out.")

@@ -1,17 +1,21 @@
 """Decide which points of a model are connected, by the kind of walk that suits it."""
 
+from dataclasses import replace
 from functools import partial
+from math import prod
 
 import numpy as np
 
+from coarea.errors import ModelError
 from coarea.geometry.connectivity import connect
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.singular import degenerate_row
-from coarea.geometry.windows import Windows
+from coarea.geometry.windows import MAX_SPLITS, Windows, combinations
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION
 from coarea.reduction.starts import Starts
 
+MAX_PIECES = 64
 # A chain rarely crosses a valley of the density that is this many nats deep.
 _VALLEY = 2.5
 
@@ -22,6 +26,7 @@ class Paths:
     def __init__(self, starts: Starts) -> None:
         landscape, self._scale = starts.landscape, starts.scale
         rows, density = _followed_rows(starts), landscape.density
+        self._landscape, self._rows, probe = landscape, rows, landscape.probe
         self._linearise = landscape.probe.linearise(rows)
         self.height = partial(landscape.log_penalised, ignored=rows)
 
@@ -35,11 +40,10 @@ class Paths:
         self._valley = _VALLEY + np.sqrt(landscape.probe.size) if self.is_small else np.inf
 
         self._windows = None
-        if landscape.probe.is_sparse and len(rows):
-            is_curved = ~np.isin(rows, landscape.linear)
+        if (is_curved := ~np.isin(rows, landscape.linear)).any() and probe.has_sparse_pattern:
             kinds = (is_curved & np.isin(rows, density.rows_of(c)) for c in density.constraints)
             places = [np.flatnonzero(kind) for kind in kinds if kind.any()]
-            self._windows = Windows(self._linearise, places, self._scale)
+            self._windows = Windows(self._linearise, probe.pattern[rows], places, self._scale)  # type: ignore[index]
 
     def connect(
         self, points: np.ndarray, groups: np.ndarray | None = None, only_gaps: bool = False
@@ -47,16 +51,33 @@ class Paths:
         """For each point, the index of one point that stands for all those connected to it."""
         landed = descend(self._linearise, points, self._scale)
         points = np.where(landed.feasible[:, None], landed.points, points)
-        if self._windows:
-            return self._windows.connect(points, groups)
+        if self._landscape.probe.is_sparse and len(self._rows):
+            # A linear set is in one piece.
+            return (
+                self._windows.connect(points, groups)
+                if self._windows
+                else np.zeros(len(points), int)
+            )
         valley = np.inf if only_gaps else self._valley
         return connect(self._linearise, self.height, points, self._scale, valley, groups)
 
-    def screen(self, points: np.ndarray) -> np.ndarray | None:
-        """See `Windows.screen`. A set that is not sparse keeps all its points."""
-        return (
-            self._windows.screen(points, self.height) if self._windows else np.arange(len(points))
-        )
+    def screen(self, starts: Starts) -> Starts:
+        """Drop the starts that lie on a root with no mass, and add those for unseen pieces."""
+        if self._windows is None:
+            return starts
+        kept, splits = self._windows.screen(starts.points, self.height)
+        if len(splits) > MAX_SPLITS or prod(len(set(x.sides)) for x in splits) > MAX_PIECES:
+            labels = (self._landscape.density.row_label(self._rows[x.row]) for x in splits[:4])
+            raise ModelError(
+                f"The level set of {', '.join(map(repr, labels))} and others falls apart, or has a "
+                f"corner, in each of them. That makes over {MAX_PIECES} pieces, whose weights "
+                "cannot be found. Choose the solutions you mean with bounds, or smooth the corners."
+            )
+        points = starts.points[kept]
+        if len(splits) > 1:
+            descent, usable = self._landscape.settle(combinations(points, splits), self._scale)
+            points = np.vstack([points, descent.points[usable]])
+        return replace(starts, points=points, n_given=int(np.sum(kept < starts.n_given)))
 
 
 def _followed_rows(starts: Starts) -> np.ndarray:

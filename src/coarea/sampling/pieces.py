@@ -9,10 +9,9 @@ from coarea.mcmc.chain import Kernel, Settings
 from coarea.mcmc.jumps import Atlas
 from coarea.reduction.reduce import Reduction
 from coarea.sampling.audition import audition, far_apart, is_rugged
-from coarea.sampling.paths import Paths
+from coarea.sampling.paths import MAX_PIECES, Paths
 from coarea.sampling.scouts import Scouts
 
-MAX_PIECES = 64
 # Straight walks cut a bent ridge into countless groups, of which this many are explored.
 _RIDGE_SCOUTS = 6
 # Means of this many draws hold this share of the variance where about 1 draw in 10 is effective.
@@ -26,11 +25,9 @@ class Pieces:
         self._reduction, self._seed, starts = reduction, seed, reduction.starts
         self._landscape = starts.landscape
         self._paths, self._scouts = Paths(starts), Scouts(reduction, seed)
-        kept = self._paths.screen(starts.points)
-        if kept is None:
-            raise self._refusal("has two pieces or more in each of many places")
-        self._points, self._n_given = starts.points[kept], int(np.sum(kept < starts.n_given))
-        self._peaks = np.zeros(len(kept), int)
+        starts = self._paths.screen(starts)
+        self._points, self._n_given = starts.points, starts.n_given
+        self._peaks = np.zeros(len(self._points), int)
         if len(self._landscape.binding):
             self._peaks = self._paths.connect(self._points)
 
