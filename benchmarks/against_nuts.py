@@ -1,6 +1,8 @@
 """coarea beside the best NUTS.
 
-python -m benchmarks.against_nuts [problem ...]
+python -m benchmarks.against_nuts [once] [problem ...]
+
+With `once`, peers get one seed.
 """
 
 import multiprocessing
@@ -18,7 +20,7 @@ WARMUP, SEEDS, MAX_RHAT = 1000, (1, 2, 3), 1.01
 # Of a large array, about this many elements are diagnosed.
 MAX_ELEMENTS = 200
 # A peer is stopped after this many times coarea's time, and at least a few seconds.
-PATIENCE, PATIENCE_IF_LARGE, LEAST_SECONDS = 30, 3, 20
+PATIENCE, LEAST_SECONDS = {"new_york": 2.5, "new_york_soft": 10}, 15
 # A peer that gets less than this share of the best on the first seed is not run again.
 CONTENDER = 0.5
 
@@ -85,19 +87,19 @@ def median(results):
     return sorted(results, key=lambda result: result.rate)[len(results) // 2]
 
 
-def best_peer(problem, is_large, limit):
+def best_peer(problem, is_large, limit, seeds):
     peers = [x for x in PEERS if not (is_large and x.endswith("dense"))]
     first = {peer: runs(problem, peer, SEEDS[:1], limit) for peer in peers}
     best = max(results[0].rate for _, results in first.values())
     medians = [
-        (median(results + runs(problem, peer, SEEDS[1:], limit)[1]), peer, compiling)
+        (median(results + runs(problem, peer, seeds[1:], limit)[1]), peer, compiling)
         for peer, (compiling, results) in first.items()
         if results[0].rate >= CONTENDER * best and np.isfinite(results[0].seconds)
     ]
     return max(medians, key=lambda x: x[0].rate, default=(Result(0.0), "", 0.0))
 
 
-def row(problem):
+def row(problem, seeds):
     from benchmarks.nuts_problems import PROBLEMS
 
     print(problem, file=sys.stderr)
@@ -105,8 +107,8 @@ def row(problem):
     is_large = model.program.layout.size > 1000
     compiling, results = runs(problem, "coarea", SEEDS)
     ours = median(results)
-    limit = max(LEAST_SECONDS, ours.seconds * (PATIENCE_IF_LARGE if is_large else PATIENCE))
-    theirs, peer, their_compiling = best_peer(problem, is_large, limit)
+    limit = max(LEAST_SECONDS, ours.seconds * PATIENCE.get(problem, 15))
+    theirs, peer, their_compiling = best_peer(problem, is_large, limit, seeds)
     cells = [problem, f"{ours.rate:,.0f}" if ours.rate else "failed"]
     if theirs.rate:
         cells += [f"{theirs.rate:,.1f}", peer, f"{ours.rate / theirs.rate:,.1f}"]
@@ -122,5 +124,5 @@ if __name__ == "__main__":
 
     print("| problem | coarea | best NUTS | which | ratio | divergences | compiling, s |")
     print("|---|--:|--:|---|--:|--:|--:|")
-    for name in sys.argv[1:] or PROBLEMS:
-        print(row(name), flush=True)
+    for name in [word for word in sys.argv[1:] if word != "once"] or PROBLEMS:
+        print(row(name, SEEDS[:1] if "once" in sys.argv else SEEDS), flush=True)

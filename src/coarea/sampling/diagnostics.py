@@ -152,4 +152,5 @@ def _rank_statistics(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if draws.shape[1] == 1:
         half = draws.shape[2] // 2
         draws = draws[:, 0, : 2 * half].reshape(-1, 2, half)
-    return np.nan_to_num(array_stats.rhat(draws), nan=1.0), np.fmin(bulk, tail)
+    # To the digits that the message shows, or it would say that 1.010 is above 1.01.
+    return np.nan_to_num(array_stats.rhat(draws), nan=1.0).round(3), np.fmin(bulk, tail)
