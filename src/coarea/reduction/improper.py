@@ -23,6 +23,8 @@ _MAX_CANDIDATES = 24
 _SLOPE_TOLERANCE = 1e-8
 # Beyond this size a log density looks level, because rounding hides its changes.
 _SWAMPED = 1e12
+# After a fall of this many nats, a level tail could never be reached.
+_PLUMMET = 1e6
 
 ExtraTerm = Callable[[np.ndarray], np.ndarray]
 
@@ -126,10 +128,9 @@ class Mass:
         involved = involved_columns(self._landscape.survey.jacobians[:, rows])
         linearise = self._probe.linearise(rows)
         widths = np.tile(starts.scale, (4, 1))
-        for index in [
-            *self._candidates(unbounded & ~involved),
-            *np.flatnonzero(loose & involved)[:2],
-        ]:
+        uninvolved = self._candidates(unbounded & ~involved)
+        uninvolved = uninvolved[~self._plummets(uninvolved)]
+        for index in [*uninvolved, *np.flatnonzero(loose & involved)[:2]]:
             # Rounding limits how far a point can be followed on the set.
             depths = np.log(10.0) * (5 + np.arange(4) * (2 if involved[index] else 12))
             free = 1e4 * starts.scale * loose * (np.arange(len(loose)) != index)
@@ -142,6 +143,15 @@ class Mass:
                     path = descend(linearise, path, free).points
                 if self._diverges(path, index, widths, depths, stretch=depths):
                     yield self._explain(index, is_tilt=False)
+
+    def _plummets(self, indices: np.ndarray) -> np.ndarray:
+        """Far out on both sides, as most do. Asking for all at once saves following each."""
+        if not len(indices):
+            return np.zeros(0, bool)
+        axes = (indices[:, None] == np.arange(self._layout.size)) * self._starts.scale
+        points = self._starts.points[0] + np.vstack([1e5 * axes, -1e5 * axes, 0 * axes[:1]])
+        heights = self._probe.log_density(points)[0]
+        return (heights[:-1] < heights[-1] - _PLUMMET).reshape(2, -1).all(axis=0)
 
     def _log_mass(self, path: np.ndarray, index: int, widths: np.ndarray) -> np.ndarray:
         """A lower bound, before the rigid rows: the other coordinates integrated over `widths`."""

@@ -141,13 +141,15 @@ def run(
         else:
             run_on_threads(job, recorder)
 
-    start = reduction.positions(reduction.starts.points[:1])
-    scatter, _ = recorder.result()(start + reduction.scale * rng.standard_normal((4, target.size)))
-    is_isolated = target.rank >= target.density.layout.size
-    problems = list(diagnose(program, draws, scatter, is_isolated))
-    constraints = zip(target.density.constraints, target.lifted, strict=True)
-    lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-    return build_trace(model, draws, {"lifted": lifted, "solver": target.solver}), problems
+        start = reduction.positions(reduction.starts.points[:1])
+        noise = reduction.scale * rng.standard_normal((4, target.size))
+        scatter, _ = recorder.result()(start + noise)
+        is_isolated = target.rank >= target.density.layout.size
+        problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
+        constraints = zip(target.density.constraints, target.lifted, strict=True)
+        lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
+        trace = build_trace(model, draws, {"lifted": lifted, "solver": target.solver})
+    return trace, problems.result()
 
 
 def check_integer(name: str, value: Any, least: int) -> None:
