@@ -20,7 +20,7 @@ WARMUP, SEEDS, MAX_RHAT = 1000, (1, 2, 3), 1.01
 # Of a large array, about this many elements are diagnosed.
 MAX_ELEMENTS = 200
 # A peer is stopped after this many times coarea's time, and at least a few seconds.
-PATIENCE, LEAST_SECONDS = {"new_york": 2.5, "new_york_soft": 10}, 15
+PATIENCE, LEAST_SECONDS = {"new_york": 2.5, "new_york_soft": 5}, 15
 # A peer that gets less than this share of the best on the first seed is not run again.
 CONTENDER = 0.5
 

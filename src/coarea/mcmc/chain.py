@@ -22,7 +22,6 @@ from coarea.mcmc.u_turns import MAX_DEPTH
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
-
 # Early windows only have to find the mass and a rough metric, which short orbits do.
 _EARLY_DEPTH = 6
 STATS = (*Info._fields, "lp", "energy", "step_size")
@@ -76,6 +75,10 @@ class Kernel:
             0,
         )
         self._executable = compiled(_advance, *self._context, *example)
+        # Each call factors the linear constraints, which a chunk must be long enough to repay.
+        began = time.perf_counter()
+        np.asarray(self(*example)[1])
+        self.chunk_seconds = max(_CHUNK_SECONDS, 8 * (time.perf_counter() - began))
 
     def with_atlas(self, atlas: Atlas | None) -> "Kernel":
         return self if atlas is None else Kernel(*self._recipe, atlas)
@@ -134,7 +137,8 @@ class Chain:
             rows = np.asarray(output).reshape(len(self._noise), -1)[:count].copy()
             chunk = Chunk(*np.hsplit(rows, self._noise.shape[1] * np.array([1, 2])))
             rate = count / max(time.perf_counter() - began, 1e-6)
-            self._chunk_length = int(np.clip(rate * _CHUNK_SECONDS, 1, self.kernel.capacity))
+            wanted = rate * self.kernel.chunk_seconds
+            self._chunk_length = int(np.clip(wanted, 1, self.kernel.capacity))
             iterations -= count
             yield chunk
 

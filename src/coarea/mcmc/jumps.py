@@ -56,9 +56,9 @@ def jump(target: Target, atlas: Atlas | None, phase: Array, position: Array, see
     def move(turn: Array, position: Array) -> Array:
         chances = uniform(~seed + turn.astype(jnp.uint64), jnp.arange(5))
         position = _change_chart(target, atlas.charts, position, chances[:3])
-        return (
-            _reflect(target, atlas, position, chances[3:]) if len(atlas.reflections) else position
-        )
+        if len(atlas.reflections):
+            position = _reflect(target, atlas, position, chances[3:])
+        return position
 
     return lax.fori_loop(0, _TURNS * (phase >= Phase.STEP_SIZE.value), move, position)
 

@@ -32,23 +32,24 @@ def hmc(
     # Each further halving is half as likely. The choice ignores the state, so it is exact.
     halvings = jnp.clip(jnp.ceil(jnp.log2(_CAUTIOUS / uniform(seed, 0))), 0, max_halvings)
 
+    def error(start: Draw, end: Point) -> Array:
+        rise = end.log_density - start.log_density
+        return (end.energy - start.energy) / fall_tolerance(is_falling, rise, len(position))
+
     def advance(i: Array, state: tuple[Draw, Point, Array]) -> tuple[Draw, Point, Array]:
         start, point, outcome = state
         is_moving = (i > 0) & (outcome == Outcome.OK.value)
         end, result = integrator.step(is_moving * step_size * 0.5**halvings, point)
         start = select(i == 0, Draw.at(end), start)
-        error = end.energy - start.energy
-        error /= fall_tolerance(is_falling, end.log_density - start.log_density, len(position))
-        outcome = jnp.where(is_moving, judge(result, error), outcome)
+        outcome = jnp.where(is_moving, judge(result, error(start, end)), outcome)
         # A chain that has failed idles at its last good point.
         return start, select(outcome == Outcome.OK.value, end, point), outcome
 
     blank = integrator.blank(position, noise)
     first = Draw.at(blank), blank, jnp.array(Outcome.OK.value)
     start, end, outcome = lax.fori_loop(0, n_steps + 1, advance, first)
-    error = end.energy - start.energy
-    error /= fall_tolerance(is_falling, end.log_density - start.log_density, len(position))
-    acceptance = jnp.where(outcome == Outcome.OK.value, jnp.exp(-jnp.maximum(error, 0)), 0.0)
+    acceptance = jnp.exp(-jnp.maximum(error(start, end), 0))
+    acceptance = jnp.where(outcome == Outcome.OK.value, acceptance, 0.0)
     zero = jnp.zeros_like(n_steps)
     info = Info(n_steps, zero, acceptance, halvings, outcome, zero > 0)
     return select(uniform(seed, 1) < acceptance, Draw.at(end), start), info

@@ -135,7 +135,9 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
         with suppress(NoRankError):  # Their scales keep them apart.
             among = starts.choose_rows(tight)
     is_delicate = among.redundancy is not None
-    is_lost = among.rank < len(tight) and (landscape.survey.scales[0] < 1e-11 * sizes)[noisy].any()
+    # Where rounding swamps those scales, only the checks of a curved step would notice.
+    may_depend = among.rank < len(tight) or len(tight) > _MAX_NEWTON_ROWS
+    is_lost = may_depend and (landscape.survey.scales[0] < 1e-11 * sizes)[noisy].any()
     is_flat = not (is_lost or is_delicate or redundancy) and np.isin(rows, landscape.linear).all()
 
     gram = Dense() if is_delicate else choose_solver(starts, rows, len(noisy), redundancy)
@@ -153,9 +155,8 @@ def _surface(model: Model, starts: Starts) -> Surface | None:
         return None
     read = set().union(*(c.quantity.reads() for c in constraints if c.measure == "surface"))
     if model.program.parameters_behind(read).isdisjoint(coupled):
-        return Surface(
-            rows, choose_solver(starts, np.array(rows.kept), 0, rows.redundancy), coupled
-        )
+        solver = choose_solver(starts, np.array(rows.kept), 0, rows.redundancy)
+        return Surface(rows, solver, coupled)
     m, n = len(rows.kept), landscape.probe.size
     check_size(m * n, m, n)
     return Surface(rows, Dense(rows.redundancy), coupled)

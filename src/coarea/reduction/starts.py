@@ -112,13 +112,9 @@ def find_starts(landscape: Landscape, init: np.ndarray | None = None) -> Starts:
 
 def _is_far_off(landscape: Landscape, points: np.ndarray) -> bool:
     """Whether the way to the set has cost so much density that warm-up would be slow."""
-    before, after = (
-        landscape.probe.log_density(x)[0] for x in (landscape.cloud.centres, points[:8])
-    )
-    return (
-        len(landscape.binding) > 0
-        and before.min() - np.median(after) > 1e3 + 10 * landscape.probe.size
-    )
+    probe = landscape.probe
+    before, after = (probe.log_density(x)[0] for x in (landscape.cloud.centres, points[:8]))
+    return len(landscape.binding) > 0 and before.min() - np.median(after) > 1e3 + 10 * probe.size
 
 
 def _refit(landscape: Landscape) -> np.ndarray:

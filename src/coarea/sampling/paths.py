@@ -43,7 +43,8 @@ class Paths:
         if (is_curved := ~np.isin(rows, landscape.linear)).any() and probe.has_sparse_pattern:
             kinds = (is_curved & np.isin(rows, density.rows_of(c)) for c in density.constraints)
             places = [np.flatnonzero(kind) for kind in kinds if kind.any()]
-            self._windows = Windows(self._linearise, probe.pattern[rows], places, self._scale)  # type: ignore[index]
+            pattern = probe.pattern[rows]  # type: ignore[index]
+            self._windows = Windows(self._linearise, pattern, places, self._scale)
 
     def connect(
         self, points: np.ndarray, groups: np.ndarray | None = None, only_gaps: bool = False
@@ -52,12 +53,9 @@ class Paths:
         landed = descend(self._linearise, points, self._scale)
         points = np.where(landed.feasible[:, None], landed.points, points)
         if self._landscape.probe.is_sparse and len(self._rows):
-            # A linear set is in one piece.
-            return (
-                self._windows.connect(points, groups)
-                if self._windows
-                else np.zeros(len(points), int)
-            )
+            if self._windows is None:  # The set is linear, and so in one piece.
+                return np.zeros(len(points), int)
+            return self._windows.connect(points, groups)
         valley = np.inf if only_gaps else self._valley
         return connect(self._linearise, self.height, points, self._scale, valley, groups)
 
