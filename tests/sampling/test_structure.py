@@ -163,6 +163,10 @@ def test_a_dense_problem_beyond_the_limit_is_refused_with_its_size():
         coarea.sample(model)
 
 
+def repeated_sum(p):
+    return jnp.full(3, p["x"].sum())
+
+
 def ridge(scale):
     x = np.linspace(-2, 2, 150)
     return normal(b=3).constrain(lambda p: p["b"][0] * p["b"][1] * x + p["b"][2], x, scale=scale)
@@ -173,6 +177,8 @@ def ridge(scale):
     [
         (lambda: ridge(0.01), "Woodbury"),
         (lambda: ridge(10.0), "none"),
+        (lambda: normal(x=2).constrain(repeated_sum, scale=1e-8), "eliminated, dense"),
+        (lambda: normal(x=2).constrain(lambda p: p["x"].clip(-99).sum(), scale=1e-8), "dense"),
         (lambda: large_problems.observations(1000), "none"),
         (lambda: normal(x=9).constrain(lambda p: p["x"].sum(), scale=0.1), "eliminated, dense"),
         (lambda: normal(x=9).constrain(lambda p: p["x"] @ p["x"], 9.0, scale=3.0), "none"),

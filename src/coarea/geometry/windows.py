@@ -72,10 +72,8 @@ class Windows(NamedTuple):
                 row = untried[np.argmin(alignment[untried])]
                 block = np.flatnonzero(blocks == blocks[row])
                 rows = block if len(block) <= _MAX_ROWS else np.array([row])
-                columns, untried = (
-                    np.unique(self.pattern[rows].indices),
-                    np.setdiff1d(untried, rows),
-                )
+                columns = np.unique(self.pattern[rows].indices)
+                untried = np.setdiff1d(untried, rows)
                 if not (sides := self._sides(rows, columns, points, groups)).any():
                     break
                 yield Split(row, columns, sides)

@@ -2,7 +2,7 @@
 
 A penalty shortens every step in proportion to its stiffness, unless the metric can absorb it: so
 what counts is how it bends. Lifting removes that at a fixed cost for each step. The thresholds
-are where the two broke even in `benchmarks/lifting.py`.
+are about where the two break even on the problems of `benchmarks/lifting.py`.
 """
 
 from typing import Literal
@@ -25,6 +25,8 @@ _STIFF, _STIFF_IF_SPARSE = 3.0, 120.0
 # With more rows than coordinates: the bend within the posterior, in scales. An unknown scale
 # adds a funnel, so less of a bend is enough.
 _BEND, _BEND_IF_FREE = 2.0, 0.3
+# So few rows are cheap to lift, and worth it if they leave a ridge this much longer than wide.
+_FEW_ROWS, _SHARP = 100, 100.0
 
 
 def choose_lifted(starts: Starts, method: Method) -> tuple[bool, ...]:
@@ -41,6 +43,8 @@ def _pays(starts: Starts, constraint: Constraint) -> bool:
     m, n = len(rows), int(involved_columns(landscape.survey.jacobians[:, rows]).sum())
     is_linear = rows[0] in landscape.linear
     if m > n:
+        if n and m <= _FEW_ROWS and _is_sharp_ridge(starts, rows):
+            return True
         most = _BEND_IF_FREE if constraint.has_free_scale else _BEND
         can_lift = n > 0 and not is_linear and landscape.probe.size < MAX_DENSE
         return can_lift and _bend(starts, constraint, rows) > most
@@ -54,7 +58,16 @@ def _pays(starts: Starts, constraint: Constraint) -> bool:
         return stiffness > _STIFF_IF_LINEAR
     change = _largest_singular_value(slopes - slopes[np.arange(len(slopes)) - 1]) / np.sqrt(2)
     threshold = min(_STIFF * np.sqrt(m * n), _STIFF_IF_SPARSE)
-    return bool(np.sqrt(stiffness * min(change, stiffness)) > threshold)
+    # Warm-up is slow to learn even a straight ridge, if it is very thin.
+    return bool(np.sqrt(stiffness * np.clip(change, 1e-4 * stiffness, stiffness)) > threshold)
+
+
+def _is_sharp_ridge(starts: Starts, rows: np.ndarray) -> bool:
+    survey = starts.landscape.survey
+    slopes = np.asarray(survey.jacobians[:, rows]) / np.abs(survey.scales[:, rows, None])
+    values = np.linalg.svd(slopes[:, :, involved_columns(slopes)], compute_uv=False)
+    largest, smallest = np.quantile(values, 0.75, axis=0)[[0, -1]]
+    return bool(largest > _SHARP * max(smallest, 1.0))
 
 
 def _largest_singular_value(jacobians: Jacobians) -> float:
