@@ -18,7 +18,7 @@ from coarea.model.program import Values
 from coarea.model.traced import Traced, trace
 from coarea.reduction.density import Density
 from coarea.reduction.landscape import Landscape
-from coarea.reduction.probe import Probe
+from coarea.reduction.probe import Probe, are_defined
 from coarea.reduction.starts import Starts
 from coarea.reduction.surface import Surface, coupled_parameters
 
@@ -146,7 +146,7 @@ class Maps:
         return iter(self._maps)
 
     def _defined(self, points: np.ndarray) -> np.ndarray:
-        finite = self._probe.is_defined(points)
+        finite = are_defined(*self._probe.rows(points))
         return points[finite] if finite.any() else points
 
     def _measure(self, constraint: Constraint) -> Map:

@@ -41,7 +41,7 @@ class Batch:
         seed: np.random.SeedSequence,
     ) -> None:
         self._rng = np.random.default_rng(seed)
-        self._context = _on_device((target, settings))
+        self._context = on_device((target, settings))
         self._state = _State(positions, StepSize.first(), jax.random.key(self._rng.integers(2**63)))
         self.atlas, self.metric = atlas, Metric.of(scale, target.gram.takes_low_rank)
         self._duration = np.pi
@@ -66,7 +66,7 @@ class Batch:
 
     def advance(self, iterations: int, phase: Phase) -> Iterator[tuple[Array, Array, Array]]:
         """The positions, accelerations and statistics of each iteration, on the device."""
-        tuning = _on_device((self.atlas, self.metric, self._duration, phase.value))
+        tuning = on_device((self.atlas, self.metric, self._duration, phase.value))
         for _ in range(iterations):
             self._state, accelerations, stats = _advance(*self._context, *tuning, self._state)
             yield self._state.positions, accelerations, stats
@@ -93,7 +93,7 @@ class Batch:
         return is_healthy
 
 
-def _on_device(tree: Any) -> Any:
+def on_device(tree: Any) -> Any:
     return jax.device_put(tree, jax.devices()[0])
 
 

@@ -55,8 +55,9 @@ class Density:
 
     def is_linear(self, constraint: Constraint) -> bool:
         """Whether its equation is, in the coordinates and its noise."""
-        gap = self.traced(lambda density, x: constraint.gap(density.values(x)))
-        return not constraint.has_free_scale and is_affine(gap)
+        if constraint.has_free_scale:
+            return False
+        return is_affine(self.traced(lambda density, x: constraint.gap(density.values(x))))
 
     def rows_where(self, by_constraint: list[bool]) -> np.ndarray:
         return np.flatnonzero(np.repeat(by_constraint, [c.size for c in self.constraints] or 0))

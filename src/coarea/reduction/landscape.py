@@ -8,7 +8,7 @@ from coarea.geometry.feasible import Descent, descend
 from coarea.geometry.rank import row_sizes
 from coarea.reduction.cloud import Cloud, fit_cloud
 from coarea.reduction.density import Density
-from coarea.reduction.probe import Probe
+from coarea.reduction.probe import Probe, are_defined
 from coarea.reduction.rows import RowSurvey
 
 
@@ -86,8 +86,9 @@ class Landscape:
         return (scale**-2 + np.median(precision, axis=0)) ** -0.5
 
     def _has_density(self, points: np.ndarray) -> np.ndarray:
+        gaps, jacobians, scales = self.probe.rows(points)
         return (
             np.isfinite(self.probe.log_density(points)[0])
-            & self.probe.is_defined(points)
-            & (self.probe.rows(points)[2][:, self.soft] > 0).all(axis=1)
+            & are_defined(gaps, jacobians, scales)
+            & (scales[:, self.soft] > 0).all(axis=1)
         )

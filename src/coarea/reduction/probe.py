@@ -85,11 +85,6 @@ class Probe:
 
         return chosen
 
-    def is_defined(self, points: np.ndarray) -> np.ndarray:
-        """Whether all gaps, gradients and scales are finite."""
-        gaps, jacobians, scales = self.rows(points)
-        return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
-
     def affordable(self, most: int, least: int) -> int:
         """How many points to search from: fewer as a solve gets dearer."""
         work = self._entries * (1000 if self.is_sparse else min(self.n_rows, self.size))
@@ -101,6 +96,11 @@ class Probe:
             if self.has_sparse_pattern
             else None
         )
+
+
+def are_defined(gaps: np.ndarray, jacobians: Jacobians, scales: np.ndarray) -> np.ndarray:
+    """At which points all that `Probe.rows` gave is finite."""
+    return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
 
 
 def _log_density(density: Density, point: Array) -> tuple[Array, Array]:

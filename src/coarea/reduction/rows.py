@@ -5,7 +5,7 @@ import numpy as np
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.rank import involved_columns
 from coarea.reduction.cloud import Cloud
-from coarea.reduction.probe import Probe
+from coarea.reduction.probe import Probe, are_defined
 
 
 class RowSurvey:
@@ -14,7 +14,7 @@ class RowSurvey:
         count = probe.affordable(24, 4)
         points = cloud.draw(rng, count, np.resize([1.0, 1.0, 3.0], count))
         for spread in (0.1, 10.0, 0.0):
-            if probe.is_defined(points).any():
+            if are_defined(*probe.rows(points)).any():
                 break
             points = (
                 np.abs(cloud.draw(rng, count, 1.0))
@@ -22,7 +22,7 @@ class RowSurvey:
                 else cloud.draw(rng, count, spread)
             )
         gaps, jacobians, scales = probe.rows(points)
-        defined = probe.is_defined(points)
+        defined = are_defined(gaps, jacobians, scales)
         if not defined.any():
             row = np.argmax((~np.isfinite(gaps + jacobians.sum(axis=2) + scales)).sum(axis=0))
             raise ModelError(

@@ -11,7 +11,7 @@ import numpy as np
 from coarea.compilation import Rowwise, cores
 from coarea.errors import ModelError
 from coarea.mcmc.adaptation import Phase, warmup_windows
-from coarea.mcmc.batch import Batch
+from coarea.mcmc.batch import Batch, on_device
 from coarea.mcmc.chain import Chain, Kernel, Settings, recall_strays
 from coarea.reduction.reduce import Reduction
 from coarea.sampling.draws import Draws, memory, record
@@ -80,7 +80,7 @@ def run_in_batch(job: Job) -> None:
     for _ in batch.advance(job.warmup - sum(warmup_windows(job.warmup)), Phase.STEP_SIZE):
         job.report("Warming up", count)
 
-    context = jax.device_put((target, draws.wanted), jax.devices()[0])
+    context = on_device((target, draws.wanted))
     for done, (positions, _, stats) in enumerate(batch.advance(draws.iterations, Phase.SAMPLING)):
         _, places = draws.note(slice(None), done, np.asarray(stats)[:, None])
         if places.stop > places.start:
