@@ -12,10 +12,14 @@ if TYPE_CHECKING:
     from coarea.analysis.adjustments import log_gram, log_jacobian
     from coarea.analysis.check import check
     from coarea.analysis.compare import compare
+    from coarea.analysis.conflict import conflict
+    from coarea.analysis.free_energy import free_energy
     from coarea.analysis.optimize import optimize
     from coarea.analysis.reweight import reweight
     from coarea.frontends.log_density import from_log_density
     from coarea.frontends.numpyro import from_numpyro
+    from coarea.frontends.pymc import from_pymc
+    from coarea.frontends.stan import from_stan
     from coarea.model.model import Model
     from coarea.sampling.sample import sample
 
@@ -31,8 +35,12 @@ __all__ = [
     "SamplingWarning",
     "check",
     "compare",
+    "conflict",
+    "free_energy",
     "from_log_density",
     "from_numpyro",
+    "from_pymc",
+    "from_stan",
     "log_gram",
     "log_jacobian",
     "optimize",
@@ -45,8 +53,12 @@ _HOMES = {
     "Model": "model.model",
     "check": "analysis.check",
     "compare": "analysis.compare",
+    "conflict": "analysis.conflict",
+    "free_energy": "analysis.free_energy",
     "from_log_density": "frontends.log_density",
     "from_numpyro": "frontends.numpyro",
+    "from_pymc": "frontends.pymc",
+    "from_stan": "frontends.stan",
     "log_gram": "analysis.adjustments",
     "log_jacobian": "analysis.adjustments",
     "optimize": "analysis.optimize",

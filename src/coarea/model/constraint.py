@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 Measure = Literal["conditional", "surface"]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Aside:
+    """Rides along with a pytree, and makes no difference to what is compiled."""
+
+    value: Any = field(default=None, compare=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Constraint:
@@ -43,6 +51,10 @@ class Constraint:
     shape: tuple[int, ...] = field(metadata={"static": True})
     measure: Measure = field(metadata={"static": True})
     keep: tuple[str, ...] = field(metadata={"static": True})
+    period: float = field(default=0.0, metadata={"static": True})
+    """Of a quantity that is an angle."""
+    noise_law: Aside = field(default_factory=Aside)
+    """The distribution behind `noise`, to draw from."""
 
     @property
     def size(self) -> int:
@@ -68,7 +80,8 @@ class Constraint:
         return element_label(self.name, self.shape, self.elements[row])
 
     def gap(self, values: Values) -> Array:
-        return self._rows(self.quantity(values)) - self.value
+        gap = self._rows(self.quantity(values)) - self.value
+        return gap - self.period * jnp.round(gap / self.period) if self.period else gap
 
     def scale_at(self, values: Values) -> Array:
         if isinstance(self.scale, Traced):
@@ -103,7 +116,7 @@ def state_constraint(
     for kept in keep:
         if kept not in program.parameters:
             raise unknown_name(kept, program.parameters)
-    traced = _trace_quantity(program, quantity, f"the quantity {name!r}")
+    traced = trace_quantity(program, quantity, f"the quantity {name!r}")
     shape = traced.types.shape
     if not traced.types.size:
         raise ModelError(f"The quantity {name!r} is empty: its shape is {shape}.")
@@ -114,6 +127,7 @@ def state_constraint(
         )
     value = _rows(value, shape, f"The value of {name!r}")
     whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure, keep)
+    whole = replace(whole, noise_law=Aside(noise))
     log_noise = None if noise is None else _trace_noise(noise, shape, name)
 
     if hasattr(scale, "log_prob"):
@@ -122,7 +136,7 @@ def state_constraint(
             "and give its name."
         )
     if isinstance(scale, str) or callable(scale):
-        scale = _trace_quantity(program, scale, f"the scale of {name!r}")
+        scale = trace_quantity(program, scale, f"the scale of {name!r}")
         check_broadcast(scale.types.shape, shape, f"The scale of {name!r}")
         return (replace(whole, scale=scale, noise=log_noise),)
     if scale is None and noise is not None:
@@ -159,7 +173,7 @@ def _rows(numbers: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
     return np.broadcast_to(array, shape).flatten()
 
 
-def _trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
+def trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
     if not (isinstance(quantity, str) or callable(quantity)):
         raise ModelError(f"Give {what} as a name or a function of `p`, not {quantity!r}.")
     traced = trace(

@@ -67,6 +67,11 @@ class Model:
 
     def prior(self) -> "Model":
         """The model without its likelihood. Constraints and factors stay."""
+        for name in sorted(self.program.unclassified):
+            raise ModelError(
+                f"The term at {self.program.sources.get(name, name)} may be prior or likelihood, "
+                "so the prior is unknown. Write it as a density statement, with `~` or `_lpdf`."
+            )
         return replace(self, has_likelihood=False)
 
     def with_measure(self, measure: Measure) -> "Model":

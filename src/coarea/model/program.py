@@ -14,6 +14,7 @@ from jax import Array
 from coarea.model.traced import Traced
 
 Values = dict[str, Array]
+Arrays = dict[str, np.ndarray]
 
 
 class Evaluation(NamedTuple):
@@ -27,6 +28,8 @@ class Evaluation(NamedTuple):
     """The left side of each statement that does not declare a parameter."""
     log_jacobians: Values
     """Of each parameter's bijector."""
+    normals: dict[str, tuple[Array, Array]] = {}  # noqa: RUF012
+    """The gap and the scale, of one shape, of each term that is a normal log density."""
 
 
 class Parameter(NamedTuple):
@@ -92,7 +95,18 @@ class Program:
     """The terms that are statements on data; all others are prior."""
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     proper: frozenset[str] = frozenset()
-    """The parameters that are declared with a distribution, even if a uniform one."""
+    """The parameters that are declared with a distribution, even if a uniform one.
+
+    The term of that name integrates to a constant over the parameter, whatever the others are.
+    """
+    coords: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The labels along the dimensions that have any."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """Where each term is written, as "model.stan:12"."""
+    unclassified: frozenset[str] = frozenset()
+    """The terms that may be prior or likelihood."""
+    generate: Callable[[Arrays, np.random.SeedSequence], Arrays] | None = None
+    """Maps the draws of all parameters, (chains, draws, ...), to more variables for the trace."""
 
     @property
     def parameters(self) -> tuple[str, ...]:

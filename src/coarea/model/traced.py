@@ -47,9 +47,21 @@ class Traced:
     code: _Code = field(metadata={"static": True})
 
     def __call__(self, argument: Any) -> Any:
+        if isinstance(argument, dict):  # It may have gained entries since the tracing.
+            argument = {name: argument[name] for name in self.code.inputs.node_data()[1]}
         leaves = self.code.inputs.flatten_up_to(argument)
         results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *leaves)
         return jax.tree.unflatten(self.code.outputs, results)
+
+    def given(self, some: dict[str, Any]) -> Any:
+        """The result, from only those entries of a dict argument that it `reads`."""
+        variables = jax.tree.unflatten(self.code.inputs, self.code.jaxpr.invars)
+        return self(
+            {
+                name: some.get(name, np.zeros(x.aval.shape)).astype(x.aval.dtype)
+                for name, x in variables.items()
+            }
+        )
 
     @property
     def types(self) -> Any:

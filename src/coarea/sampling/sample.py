@@ -23,6 +23,7 @@ from coarea.sampling.draws import Draws, record
 from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
+from coarea.sampling.strain import strains
 from coarea.sampling.trace import build_trace
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def sample(
     trace, problems = run(
         model, result, warmup, seed_sequence(seed), init, method, target_accept, progress, vectorize
     )
-    for problem in problems:
+    for problem in [*problems, *strains(model, result.values)]:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return trace
 
