@@ -86,7 +86,9 @@ def compare(
             variant = ladder.at(scale).with_measure(measure)
             try:
                 kept = Draws(variant.program, _CHAINS, draws)
-                trace, problems = run(variant, kept, _WARMUP, seed, method=ladder.method)
+                trace, problems = run(
+                    variant, kept, _WARMUP, seed, method=ladder.method, normals="penalty"
+                )
                 result = Run.of(model.program, scale, measure, trace, problems)
             except (ImproperError, InfeasibleError) as error:
                 if scale:

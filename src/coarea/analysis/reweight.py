@@ -62,7 +62,10 @@ def reweight(trace: "DataTree", source: Model, target: Model) -> "DataTree":
     chosen = np.searchsorted(np.cumsum(weights), (np.arange(len(points)) + 0.5) / len(points))
     chosen = chosen.reshape(chains, draws)
     resampled = {name: values[name][chosen] for name in target.program.names}
-    return assemble(target, resampled, {}, attrs)
+    if generate := target.program.generate:
+        parameters = {name: resampled[name] for name in target.program.parameters}
+        resampled |= generate(parameters, np.random.SeedSequence(0))
+    return assemble(target, resampled, attrs)
 
 
 def _check_match(source: Model, target: Model) -> None:

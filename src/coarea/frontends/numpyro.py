@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import ImproperUniform, Unit, constraints
+from numpyro.distributions import (
+    ExpandedDistribution,
+    ImproperUniform,
+    Independent,
+    MaskedDistribution,
+    Normal,
+    Unit,
+    constraints,
+)
 from numpyro.distributions.transforms import Transform
 from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
@@ -46,7 +54,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
         for name, site in sites.items():
             if _is_latent(site):
                 parameters.append(_declare(site))
-                if not _wraps(site, ImproperUniform):
+                if site["scale"] is None and not _wraps(site, ImproperUniform | MaskedDistribution):
                     proper.append(name)
             elif site["type"] == "deterministic":
                 derived.append(name)
@@ -67,6 +75,9 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
                 name: sites[name]["value"]
                 for name in terms
                 if name not in free and not _wraps(sites[name], Unit)
+            },
+            normals={
+                name: pair for name in terms if name not in free and (pair := _normal(sites[name]))
             },
         )
 
@@ -125,11 +136,23 @@ def _is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def _wraps(site: Site, kind: type) -> bool:
+def _wraps(site: Site, kind: Any) -> bool:
     distribution = site["fn"]
-    while hasattr(distribution, "base_dist"):
+    while hasattr(distribution, "base_dist") and not isinstance(distribution, kind):
         distribution = distribution.base_dist
     return isinstance(distribution, kind)
+
+
+def _normal(site: Site) -> tuple[Array, Array] | None:
+    """The gap and the scale of a site whose term is a normal log density."""
+    distribution = site["fn"]
+    while isinstance(distribution, ExpandedDistribution | Independent):
+        distribution = distribution.base_dist
+    if type(distribution) is not Normal or site["scale"] is not None:
+        return None
+    shape = jnp.broadcast_shapes(site["fn"].shape(), jnp.shape(site["value"]))
+    gap, scale = distribution.loc - site["value"], jnp.asarray(distribution.scale, float)
+    return jnp.broadcast_to(gap, shape), jnp.broadcast_to(scale, shape)
 
 
 def _shape(site: Site) -> tuple[int, ...]:

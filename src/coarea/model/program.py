@@ -107,6 +107,8 @@ class Program:
     """The terms that may be prior or likelihood."""
     generate: Callable[[Arrays, np.random.SeedSequence], Arrays] | None = None
     """Maps the draws of all parameters, (chains, draws, ...), to more variables for the trace."""
+    data: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Named inputs, for the trace's `constant_data`."""
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ def run_on_threads(job: Job, recorder: Future[Rowwise]) -> None:
             kept, places = draws.note(slice(index, index + 1), done, chunk.stats[None])
             if places.stop > places.start:
                 draws.store((index, places), *recorder.result()(chunk.positions[kept]))
-            done += len(chunk.stats)
+            draws.done[index] = done = done + len(chunk.stats)
             job.report("Sampling", len(chunk.stats))
             yield
 
@@ -85,6 +85,7 @@ def run_in_batch(job: Job) -> None:
         _, places = draws.note(slice(None), done, np.asarray(stats)[:, None])
         if places.stop > places.start:
             draws.store((slice(None), places.start), *_record_all(context, positions))
+        draws.done[:] = done + 1
         job.report("Sampling", count)
 
 

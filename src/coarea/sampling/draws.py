@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from coarea.errors import ModelError
+from coarea.errors import CoareaError, ModelError
 from coarea.mcmc.chain import STATS
-from coarea.model.program import Program, Values
+from coarea.model.program import Arrays, Program, Values
 from coarea.model.quantity import unknown_name
 from coarea.reduction.target import ReducedTarget
 
@@ -26,24 +27,55 @@ class Draws:
         iterations: int,
         thin: int = 1,
         var_names: str | Sequence[str] | None = None,
+        *,
+        generate: bool = False,
+        log_likelihood: bool = False,
     ) -> None:
-        types, names = program.values.types, _names(program, var_names)
+        """`generate` asks for what the program generates, and `log_likelihood` for its terms."""
+        self.var_names = _names(program, var_names, generate)
+        """What the trace shows; None for all."""
+        is_shown = self.var_names is None or not set(self.var_names) <= set(program.names)
+        self.generates = generate and program.generate is not None and is_shown
+        needed_names = {*(self.var_names or program.names), *program.parameters * self.generates}
+        types = {x: program.values.types[x] for x in program.names if x in needed_names}
+        terms = {x: program.run.types.terms[x] for x in sorted(program.likelihood) * log_likelihood}
         self.thin, shape = thin, (chains, iterations // thin)
         self.iterations = thin * shape[1]
-        width = sum(types[name].size for name in names) + 2 * len(STATS)
+        width = sum(x.size for x in (*types.values(), *terms.values())) + 2 * len(STATS)
         if (needed := 8 * chains * shape[1] * width) > memory():
             raise ModelError(
                 f"{chains:,} × {shape[1]:,} draws take {needed / 1e9:,.1f} GB, and this machine "
                 f"has {memory() / 1e9:,.1f} GB. Ask for fewer chains or draws, keep only some "
                 "draws with `thin`, or only some variables with `var_names`."
             )
-        self.values = {x: np.empty((*shape, *types[x].shape), types[x].dtype) for x in names}
+        self.values, self.log_likelihood = (
+            {name: np.empty((*shape, *x.shape), x.dtype) for name, x in group.items()}
+            for group in (types, terms)
+        )
         self.residuals, self.stats = np.empty(shape), np.zeros((*shape, len(STATS)))
+        self.done = np.zeros(chains, int)
+        """How many iterations of each chain are stored."""
+
+    @property
+    def recorded(self) -> Arrays:
+        """By the names that they have among the values of `recording`."""
+        return self.values | {_term(name): x for name, x in self.log_likelihood.items()}
 
     @property
     def wanted(self) -> dict[str, None]:
         """The names, as a pytree."""
-        return dict.fromkeys(self.values)
+        return dict.fromkeys(self.recorded)
+
+    def recording(self, program: Program) -> Program:
+        """With the terms of the likelihood among its values, if they are wanted."""
+        if not self.log_likelihood:
+            return program
+        run = program.run.select(
+            lambda run: run._replace(
+                values=run.values | {_term(name): run.terms[name] for name in self.log_likelihood}
+            )
+        )
+        return replace(program, run=run)
 
     def note(self, chains: Any, done: int, stats: np.ndarray) -> tuple[slice, slice]:
         """Take the statistics, (chains, iterations, STATS), of the iterations after `done`.
@@ -58,13 +90,16 @@ class Draws:
         touched = slice(done // thin, done // thin + len(firsts))
         worst = np.maximum.reduceat(stats[..., _OUTCOME], firsts, axis=1)
         worst = np.maximum(worst, ours[:, touched, _OUTCOME])
-        ours[:, places] = stats[:, kept]
+        # A checkpoint may read meanwhile, so no outcome is ever lowered.
+        rows = stats[:, kept].copy()
+        rows[..., _OUTCOME] = worst[:, : rows.shape[1]]
+        ours[:, places] = rows
         ours[:, touched, _OUTCOME] = worst
         return kept, places
 
     def store(self, where: Any, values: Values, residuals: Any) -> None:
         self.residuals[where] = residuals
-        for name, array in self.values.items():
+        for name, array in self.recorded.items():
             array[where] = values[name]
 
 
@@ -80,14 +115,28 @@ def memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def _names(program: Program, var_names: str | Sequence[str] | None) -> list[str]:
+def _term(name: str) -> str:
+    return f"log likelihood of {name}"
+
+
+def _names(
+    program: Program, var_names: str | Sequence[str] | None, generate: bool
+) -> list[str] | None:
     if var_names is None:
-        return list(program.names)
+        return None
     is_several = isinstance(var_names, Iterable) and not isinstance(var_names, str)
-    names = list(var_names) if is_several else [var_names]
-    for name in names:
-        if not isinstance(name, str) or name not in program.names:
-            raise unknown_name(name, program.names)
+    names: list[Any] = list(var_names) if is_several else [var_names]
     if not names:
         raise ModelError("`var_names` is empty: name at least one variable, or leave it out.")
-    return [name for name in program.names if name in names]
+    known = list(program.names)
+    if generate and program.generate and not all(name in known for name in names):
+        origin = program.values(program.layout.unravel(np.zeros(program.layout.size)))
+        draw = {name: np.asarray(origin[name])[None, None] for name in program.parameters}
+        try:
+            known += program.generate(draw, np.random.SeedSequence(0))
+        except CoareaError:  # This point is arbitrary, so the names must wait for real draws.
+            known += names
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise unknown_name(name, known)
+    return names

@@ -1,8 +1,10 @@
 """Draw from a model."""
 
+import secrets
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, get_args
@@ -11,11 +13,12 @@ import jax
 import numpy as np
 
 from coarea.compilation import Rowwise, one_blas_thread
-from coarea.errors import ModelError, SamplingWarning
+from coarea.errors import CoareaError, ModelError, SamplingWarning
 from coarea.mcmc.chain import Settings
 from coarea.model.model import Model, require_model
+from coarea.model.program import Arrays, Program
 from coarea.reduction.lifting import Method
-from coarea.reduction.reduce import reduce
+from coarea.reduction.normals import reductions
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import Job, run_in_batch, run_on_threads
 from coarea.sampling.diagnostics import diagnose
@@ -50,6 +53,7 @@ def sample(
     var_names: str | Sequence[str] | None = None,
     thin: int = 1,
     vectorize: bool | None = None,
+    log_likelihood: bool = False,
 ) -> "DataTree":
     """Sample a model with NUTS on the set where its constraints hold.
 
@@ -79,6 +83,8 @@ def sample(
     vectorize
         Whether to run the chains as one batch on JAX's default device, with orbits of a shared
         length. By default, 256 chains or more are run so if that device is a GPU.
+    log_likelihood
+        Whether to add a group with the log likelihood of each observation, for ArviZ's `loo`.
 
     Returns
     -------
@@ -99,7 +105,11 @@ def sample(
         vectorize = jax.default_backend() != "cpu" and chains >= _MANY_CHAINS
     elif not isinstance(vectorize, bool):
         raise ModelError(f"`vectorize` must be True, False or None, not {vectorize!r}.")
-    result = Draws(model.program, chains, draws, thin, var_names)
+    if log_likelihood and not (model.has_likelihood and model.program.likelihood):
+        raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
+    result = Draws(
+        model.program, chains, draws, thin, var_names, generate=True, log_likelihood=log_likelihood
+    )
     trace, problems = run(
         model, result, warmup, seed_sequence(seed), init, method, target_accept, progress, vectorize
     )
@@ -118,8 +128,13 @@ def run(
     target_accept: float | None = None,
     progress: bool | None = False,
     vectorize: bool = False,
+    *,
+    normals: Method | None = None,
 ) -> tuple["DataTree", list[str]]:
-    """Fill `draws`. Returns the trace, and what is wrong with it."""
+    """Fill `draws`. Returns the trace, and what is wrong with it.
+
+    `normals` is the method for the normal terms of the density, if it is not `method`.
+    """
     search_seed, scout_seed = seed.spawn(2)
     program, rng, chains = model.program, np.random.default_rng(search_seed), len(draws.stats)
     given = None if init is None else read_init(program, init, chains)
@@ -129,18 +144,22 @@ def run(
         progress_bar(progress, chains * (warmup + draws.iterations)) as report,
         ThreadPoolExecutor(1) as pool,
     ):
-        reduction = reduce(model, method, rng, given)
-        target = reduction.target
-        usual = _ACCEPT_IF_FLAT if target.is_flat or vectorize else _ACCEPT_IF_CURVED
-        settings = Settings(float(target_accept or usual), _MAX_HALVINGS)
-        # The second core prepares the rest while the first compiles the sampler.
-        pieces = pool.submit(Pieces, reduction, scout_seed)
-        recorder = pool.submit(_recorder, target, draws)
-        job = Job(reduction, settings, pieces, warmup, seed, report, draws)
-        if vectorize:
-            run_in_batch(job)
+        recording = replace(model, program=draws.recording(program))
+        for reduction in reductions(recording, method, normals or method, rng, given):
+            target = reduction.target
+            usual = _ACCEPT_IF_FLAT if target.is_flat or vectorize else _ACCEPT_IF_CURVED
+            settings = Settings(float(target_accept or usual), _MAX_HALVINGS)
+            # The second core prepares the rest while the first compiles the sampler.
+            pieces = pool.submit(Pieces, reduction, scout_seed)
+            recorder = pool.submit(_recorder, target, draws)
+            job = Job(reduction, settings, pieces, warmup, seed, report, draws)
+            try:
+                run_in_batch(job) if vectorize else run_on_threads(job, recorder)
+                break
+            except ModelError as error:  # A lifted normal term may leave too many pieces.
+                refusal = error
         else:
-            run_on_threads(job, recorder)
+            raise refusal
 
         start = reduction.positions(reduction.starts.points[:1])
         noise = reduction.scale * rng.standard_normal((4, target.size))
@@ -149,8 +168,30 @@ def run(
         problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
         constraints = zip(target.density.constraints, target.lifted, strict=True)
         lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-        trace = build_trace(model, draws, {"lifted": lifted, "solver": target.solver})
-    return trace, problems.result()
+        attrs = {"lifted": lifted, "solver": target.solver, "seed": _storable(seed)}
+        generated, failures = _generate(program, draws, seed)
+        trace = build_trace(model, draws, attrs, generated)
+    return trace, problems.result() + failures
+
+
+def _generate(
+    program: Program, draws: Draws, seed: np.random.SeedSequence
+) -> tuple[Arrays, list[str]]:
+    """A failure here must not cost the draws."""
+    if not (draws.generates and program.generate):
+        return {}, []
+    parameters = {name: draws.values[name] for name in program.parameters}
+    try:
+        generated = program.generate(parameters, seed.spawn(1)[0])
+    except CoareaError as error:
+        return {}, [f"The generated quantities are left out of the trace. {error}"]
+    unknown = sorted(set(draws.var_names or ()) - {*program.names, *generated})
+    return generated, [f"`var_names` has {name!r}, which is no variable." for name in unknown]
+
+
+def _storable(seed: np.random.SeedSequence) -> int | str:
+    entropy: Any = seed.entropy
+    return entropy if isinstance(entropy, int) and entropy < 2**63 else str(entropy)
 
 
 def check_integer(name: str, value: Any, least: int) -> None:
@@ -161,11 +202,12 @@ def check_integer(name: str, value: Any, least: int) -> None:
 def seed_sequence(seed: int | None) -> np.random.SeedSequence:
     if seed is not None:
         check_integer("seed", seed, 0)
-    return np.random.SeedSequence(seed)
+    # It is recorded in the trace, and netCDF holds no wider integer.
+    return np.random.SeedSequence(secrets.randbits(63) if seed is None else int(seed))
 
 
 def _recorder(target: ReducedTarget, draws: Draws) -> Rowwise:
-    width = target.size + sum(value[0, 0].size for value in draws.values.values())
+    width = target.size + sum(value[0, 0].size for value in draws.recorded.values())
     recorder = Rowwise(record, (target, draws.wanted), target.size, width, batch=1024)
     for module in ("arviz_base", "arviz_stats.base"):
         import_module(module)

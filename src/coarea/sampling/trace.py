@@ -1,5 +1,7 @@
 """Lay the draws out as ArviZ does."""
 
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
 from coarea.model.model import Model
+from coarea.model.program import Arrays
 from coarea.sampling.draws import Draws
 
 if TYPE_CHECKING:
@@ -14,9 +17,18 @@ if TYPE_CHECKING:
 
 _INTEGER_STATS = ("n_steps", "tree_depth", "step_halvings")
 
+try:
+    VERSION = version("coarea")
+except PackageNotFoundError:  # It runs from a source tree.
+    VERSION = "unknown"
 
-def build_trace(model: Model, draws: Draws, attrs: dict[str, Any]) -> "DataTree":
-    stats = dict(zip(STATS, np.moveaxis(draws.stats, -1, 0), strict=True))
+
+def build_trace(
+    model: Model, draws: Draws, attrs: dict[str, Any], generated: Arrays | None = None
+) -> "DataTree":
+    """Of the draws that all chains have reached."""
+    length = draws.done.min() // draws.thin
+    stats = dict(zip(STATS, np.moveaxis(draws.stats[:, :length], -1, 0), strict=True))
     outcome = stats.pop("outcome")
     stats |= {name: stats[name].astype(int) for name in _INTEGER_STATS}
     stats |= {
@@ -24,42 +36,55 @@ def build_trace(model: Model, draws: Draws, attrs: dict[str, Any]) -> "DataTree"
         "diverging": outcome == Outcome.DIVERGED,
         "projection_failed": outcome == Outcome.PROJECTION_FAILED,
         "reverse_check_failed": outcome == Outcome.IRREVERSIBLE,
-        "constraint_residual": draws.residuals,
+        "constraint_residual": draws.residuals[:, :length],
     }
-    return assemble(model, draws.values, stats, attrs)
+    values = draws.values | (generated or {})
+    shown = {x: values[x][:, :length] for x in values if x in (draws.var_names or values)}
+    terms = {name: x[:, :length] for name, x in draws.log_likelihood.items()}
+    return assemble(model, shown, attrs, sample_stats=stats, log_likelihood=terms)
 
 
-def assemble(
-    model: Model, values: dict[str, np.ndarray], stats: dict[str, np.ndarray], attrs: dict[str, Any]
-) -> "DataTree":
+def assemble(model: Model, values: Arrays, attrs: dict[str, Any], **more: Arrays) -> "DataTree":
+    """`more` holds further groups with a chain and a draw."""
     import arviz_base
     import xarray
 
     program = model.program
     attrs = {
         "inference_library": "coarea",
+        "inference_library_version": VERSION,
         "constraints": model.summary,
         "kinds": model.kinds,
         **attrs,
     }
+    coords: Any = {trace_name(dim): _storable(labels) for dim, labels in program.coords.items()}
 
-    def dataset(arrays: dict[str, np.ndarray], dims: Any, leading: list[str]) -> xarray.Dataset:
+    def dataset(group: str, arrays: Mapping[str, np.ndarray]) -> xarray.Dataset:
+        leading = [] if group.endswith("_data") else ["chain", "draw"]
+        named = {} if group == "sample_stats" else program.dims
+        # The term of a multivariate statement lacks its last dimensions.
+        dims = {x: named[x][: arrays[x].ndim - len(leading)] for x in arrays if x in named}
         return arviz_base.dict_to_dataset(
             {trace_name(name): array for name, array in arrays.items()},
-            dims={trace_name(x): list(map(trace_name, dims[x])) for x in arrays if x in dims},
+            dims={trace_name(name): list(map(trace_name, x)) for name, x in dims.items()},
+            coords=coords,
             sample_dims=leading,
             attrs=attrs,
             check_conventions=False,
         )
 
-    groups = {"posterior": dataset(values, program.dims, ["chain", "draw"])}
-    if stats:
-        groups["sample_stats"] = dataset(stats, {}, ["chain", "draw"])
-    if model.has_likelihood and program.observed:
-        groups["observed_data"] = dataset(program.observed, program.dims, [])
-    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
+    observed = program.observed if model.has_likelihood else {}
+    groups = {"posterior": values, **more, "observed_data": observed, "constant_data": program.data}
+    datasets = {x: dataset(x, groups[x]) for x in groups if groups[x] or x == "posterior"}
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
 
 
 def trace_name(name: str) -> str:
     """A tree keeps "/" for its groups, and "chain" and "draw" for its dimensions."""
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "::")
+
+
+def _storable(labels: np.ndarray) -> np.ndarray:
+    """netCDF holds numbers, times and text, and no other objects."""
+    labels = np.asarray(labels)
+    return np.array([str(label) for label in labels]) if labels.dtype == object else labels
