@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
+from threading import Lock
 from typing import Any
 
 import jax
@@ -14,6 +16,8 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from threadpoolctl import ThreadpoolController
+
+from coarea.errors import ModelError
 
 # Chains occupy the cores, so one program must not spread over them.
 _ONE_CORE: dict[str, Any] = {
@@ -37,9 +41,66 @@ _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
 # From this many multiplications on, a library's matrix product repays leaving the kernel.
 _LARGE_PRODUCT = 100_000
 _BATCH_BYTES = 2**19
+_FIRST_PROCESS = os.getpid()
+_SHIPPING, _BLAS = Lock(), Lock()
+_blas_limits: list[Any] = []
 
 
-def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+class Executable:
+    """The result is the last of those that `jitted` returns."""
+
+    def __init__(self, jitted: Any, lowered: Any, types: Any, options: dict[str, Any]) -> None:
+        self._jitted, self._types, self._options = jitted, types, options
+        self._compiled = lowered.compile(options)
+        self._portable: Portable | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._compiled(*arguments)[-1]
+
+    def portable(self) -> "Portable":
+        with _SHIPPING:
+            self._portable = self._portable or self._export()
+        return self._portable
+
+    def _export(self) -> "Portable":
+        leaves, structure = jax.tree.flatten(self._types)
+        flat = jax.jit(lambda *x: jax.tree.leaves(self._jitted(*jax.tree.unflatten(structure, x))))
+        try:
+            code = bytes(jax.export.export(flat, platforms=["cpu"])(*leaves).serialize())
+        except (NotImplementedError, ValueError) as error:
+            raise ModelError(
+                "The model cannot be sent to another process: it calls back into Python, or into "
+                f"a library of its own ({str(error).splitlines()[0]}). Leave `executor` out."
+            ) from error
+        results = jax.tree.map(lambda _: 0, self._jitted.eval_shape(*self._types))
+        return Portable(code, tuple(self._options.items()), results)
+
+
+@dataclass(frozen=True)
+class Portable:
+    """An executable that pickles. It is compiled anew where it arrives, for the processor there."""
+
+    code: bytes
+    options: tuple[tuple[str, Any], ...]
+    results: Any
+    """A pytree like them."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        with _SHIPPING:
+            executable = _load(self.code, self.options)
+        leaves = executable(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(self.results), leaves)[-1]
+
+
+@lru_cache(maxsize=32)
+def _load(code: bytes, options: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
+    exported = jax.export.deserialize(bytearray(code))
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals]
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(exported.call).lower(*types).compile(dict(options))
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Executable:
     """The executable of `function` for arguments like these."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
@@ -55,9 +116,22 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
+def is_forked() -> bool:
+    """Then JAX's threads are gone, and a call into it may never return."""
+    return os.getpid() != _FIRST_PROCESS
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
     """Idle BLAS threads spin, which takes the cores away from the chains."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    # The limit is the process's, so the last thread to leave restores what the first one found.
+    with _BLAS:
+        _blas_limits.append(_thread_pools().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _BLAS:
+            _blas_limits.pop().restore_original_limits()
 
 
 @lru_cache
@@ -93,21 +167,19 @@ def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @lru_cache(maxsize=128)
-def _compile(
-    function: Callable[..., Any], structure: Any, types: tuple[Any, ...]
-) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any], structure: Any, types: tuple[Any, ...]) -> Executable:
     arguments = jax.tree.unflatten(structure, types)
-    jitted = jax.jit(lambda *arguments: function(*arguments))
+    jitted = jax.jit(lambda *arguments: (function(*arguments),))
     with jax.default_device(jax.devices("cpu")[0]):
         traced = jitted.trace(*arguments)
         if not any(map(_is_slow_in_kernel, equations(traced.jaxpr.jaxpr))):
-            lowered = jax.jit(partial(_as_one_kernel, jitted)).lower(*arguments)
+            kernel = jax.jit(partial(_as_one_kernel, jitted))
+            lowered = kernel.lower(*arguments)
             if not _NEEDS_RUNTIME.search(lowered.as_text()):
                 # Other operations that cannot be in a kernel come to light only here.
                 with suppress(jax.errors.JaxRuntimeError):
-                    executable = lowered.compile(_ONE_KERNEL)
-                    return lambda *arguments: executable(*arguments)[1]
-        return traced.lower().compile(_ONE_CORE)
+                    return Executable(kernel, lowered, arguments, _ONE_KERNEL)
+        return Executable(jitted, traced.lower(), arguments, _ONE_CORE)
 
 
 def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> tuple[jax.Array, Any]:
@@ -124,7 +196,7 @@ def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> tuple[jax.A
         touched = sum(x.ravel()[0].astype(float) for x in inputs)
         remaining = iter(inputs)
         filled = [next(remaining) if x.size else np.zeros(x.shape, x.dtype) for x in leaves]
-        return jnp.asarray(touched), function(*jax.tree.unflatten(structure, filled))
+        return jnp.asarray(touched), function(*jax.tree.unflatten(structure, filled))[0]
 
     touched, result = kernel(*(x for x in leaves if x.size))
     return set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false"), result

@@ -10,8 +10,8 @@ import pytest
 from numpyro import handlers
 
 import coarea
-from coarea.reduction import normals
-from coarea.reduction.normals import reductions
+from coarea.sampling import ridges
+from coarea.sampling.ridges import reductions
 from tests.support import assert_mean
 
 
@@ -68,7 +68,7 @@ def test_only_the_tight_sum_is_eliminated_beside_a_regression():
 
 
 def test_an_ordinary_likelihood_is_not_even_restated(monkeypatch):
-    monkeypatch.setattr(normals, "_restated", None)
+    monkeypatch.setattr(ridges, "restated", None)
     assert not first_target(coarea.from_numpyro(funnel, 3.0)).rank
 
 

@@ -1,7 +1,7 @@
 """Soft against rigid, and conditional against surface, for one model."""
 
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from coarea.reduction.landscape import Landscape
 from coarea.reduction.lifting import Method
 from coarea.sampling.draws import Draws
 from coarea.sampling.progress import progress_bar
+from coarea.sampling.remote import check_executor
 from coarea.sampling.sample import check_integer, run, seed_sequence
 
 # In units of each quantity's spread. The ladder stops early once the bias is small.
@@ -37,6 +38,7 @@ def compare(
     seed: int | None = None,
     draws: int | None = None,
     progress: bool | None = None,
+    executor: Executor | None = None,
 ) -> Comparison:
     """Sample a model rigid and soft, under both measures, and say what the choices change.
 
@@ -53,8 +55,11 @@ def compare(
         For each of the four chains of each run. By default, cheaper models get more.
     progress
         Whether to show a progress bar. By default, terminals and notebooks get one.
+    executor
+        Runs the chains, for example on a cluster. The report is the same as without it.
     """
     require_model(model, "compare")
+    check_executor(executor)
     if all(constraint.has_free_scale for constraint in model.constraints):
         cause = (
             "only constraints whose scale is a parameter" if model.constraints else "no constraint"
@@ -76,7 +81,7 @@ def compare(
     with (
         one_blas_thread(),
         progress_bar(progress, most) as report,
-        ThreadPoolExecutor(cores()) as pool,
+        ThreadPoolExecutor(most if executor else cores()) as pool,
     ):
         ladder = _Ladder(model, np.random.default_rng(search_seed), scales is not None)
         draws = draws or ladder.affordable_draws
@@ -87,7 +92,13 @@ def compare(
             try:
                 kept = Draws(variant.program, _CHAINS, draws)
                 trace, problems = run(
-                    variant, kept, _WARMUP, seed, method=ladder.method, normals="penalty"
+                    variant,
+                    kept,
+                    _WARMUP,
+                    seed,
+                    method=ladder.method,
+                    executor=executor,
+                    normals="penalty",
                 )
                 result = Run.of(model.program, scale, measure, trace, problems)
             except (ImproperError, InfeasibleError) as error:

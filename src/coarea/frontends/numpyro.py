@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from threading import RLock
 from typing import Any
 
 import jax
@@ -30,6 +31,8 @@ from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
 
 Site = dict[str, Any]
+# NumPyro has one stack of handlers for all threads.
+_HANDLERS = RLock()
 
 
 def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
@@ -82,14 +85,17 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
         )
 
     def unconstrain(values: Values) -> Values:
-        sites = handlers.trace(handlers.substitute(model, values)).get_trace()
+        with _HANDLERS:
+            sites = handlers.trace(handlers.substitute(model, values)).get_trace()
         return {name: _bijector(sites[name]).inv(value) for name, value in values.items()}
 
-    trace(discover, None, what)
+    with _HANDLERS:
+        trace(discover, None, what)
     layout = Layout(parameters)
     if not layout.size:
         raise ModelError(f"There is nothing to sample: {what} has no unobserved sample site.")
-    traced = trace(run, layout.types, what)
+    with _HANDLERS:
+        traced = trace(run, layout.types, what)
     check_indices(traced, what)
     likelihood = frozenset(
         name

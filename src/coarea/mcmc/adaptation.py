@@ -1,5 +1,6 @@
 """Tune the step size within the compiled loop, and the metric between its runs."""
 
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -78,3 +79,16 @@ def warmup_windows(warmup: int) -> list[int]:
         remaining -= windows[-1]
         length *= 1.2 if len(windows) < 6 else 1.8
     return windows
+
+
+def windows_left(warmup: int, done: int) -> Iterator[tuple[int, int]]:
+    """The length of each window that is not over after `done` iterations, and how far it is."""
+    for length in warmup_windows(warmup):
+        if done < length:
+            yield length, done
+        done = max(done - length, 0)
+
+
+def tuning_left(warmup: int, done: int) -> int:
+    """How many iterations are still to come between the last window and the first draw."""
+    return max(warmup - max(sum(warmup_windows(warmup)), done), 0)

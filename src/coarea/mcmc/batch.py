@@ -1,5 +1,6 @@
 """Run many chains as one vectorised program on JAX's default device, and tune them together."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, warmup_windows
-from coarea.mcmc.chain import STATS, Settings, statistics
+from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, windows_left
+from coarea.mcmc.chain import STATS, Settings, Snapshot, statistics
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
 from coarea.mcmc.jumps import Atlas, jump
@@ -45,24 +46,50 @@ class Batch:
         self._state = _State(positions, StepSize.first(), jax.random.key(self._rng.integers(2**63)))
         self.atlas, self.metric = atlas, Metric.of(scale, target.gram.takes_low_rank)
         self._duration = np.pi
+        self._window: list[np.ndarray] = []
+        """All positions at its start, and then what is tracked of each iteration."""
         self.recent = np.zeros((0, 0, len(scale)))
         """The last window of warm-up: (tracked chains, iterations, n)."""
 
-    def fit_metric(self, warmup: int) -> Iterator[None]:
-        """The windows of a warm-up of this length. It yields after each iteration."""
+    @property
+    def snapshot(self) -> Snapshot:
+        """It is whole between any two iterations."""
+        positions, step_size, key = self._state
+        return {
+            "state": [positions, *step_size],
+            "metric": [*self.metric, self._duration],
+            "random": [json.dumps(self._rng.bit_generator.state), jax.random.key_data(key)],
+            "window": list(self._window),
+            "recent": [self.recent],
+        }
+
+    def restore(self, snapshot: Snapshot) -> None:
+        (positions, *step_size), (rng, key) = snapshot["state"], snapshot["random"]
+        self._state = _State(positions, StepSize(*step_size), jax.random.wrap_key_data(key))
+        self._rng.bit_generator.state = json.loads(str(rng))
+        *metric, duration = snapshot["metric"]
+        self.metric, self._duration = Metric(*metric), float(duration)
+        self._window, (self.recent,) = list(snapshot.get("window", ())), snapshot["recent"]
+
+    def fit_metric(self, warmup: int, done: int = 0) -> Iterator[None]:
+        """The windows of a warm-up, after `done` iterations. It yields after each iteration."""
         count, size = self._state.positions.shape
-        for length in warmup_windows(warmup):
+        for length, seen in windows_left(warmup, done):
             tracked = np.clip(WINDOW_NUMBERS // (length * size), 2, _MAX_TRACKED)
             stride = -(-count // int(tracked))
-            first, kept, energies = np.asarray(self._state.positions), [], np.zeros(count)
-            for positions, accelerations, stats in self.advance(length, Phase.of_window(length)):
-                kept.append(np.stack([positions[::stride], accelerations[::stride]]))
-                energies = np.asarray(stats)[:, STATS.index("energy")]
+            self._window = self._window or [np.asarray(self._state.positions)]
+            for *vectors, stats in self.advance(length - seen, Phase.of_window(length)):
+                self._window.append(np.stack([x[::stride] for x in vectors]))
+                if len(self._window) > length:
+                    self._end_window(np.asarray(stats)[:, STATS.index("energy")], stride)
                 yield
-            self.recent, forces = np.stack(kept, axis=2)
-            is_healthy = self._recall_strays(first, energies)[::stride]
-            self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (self.recent, forces)))
-            self._state = self._state._replace(step_size=self._state.step_size.restarted(length))
+
+    def _end_window(self, energies: np.ndarray, stride: int) -> None:
+        (first, *kept), self._window = self._window, []
+        self.recent, forces = np.stack(kept, axis=2)
+        is_healthy = self._recall_strays(first, energies)[::stride]
+        self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (self.recent, forces)))
+        self._state = self._state._replace(step_size=self._state.step_size.restarted(len(kept)))
 
     def advance(self, iterations: int, phase: Phase) -> Iterator[tuple[Array, Array, Array]]:
         """The positions, accelerations and statistics of each iteration, on the device."""

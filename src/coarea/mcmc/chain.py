@@ -1,17 +1,27 @@
 """Run one chain in chunks of a single compiled program, through warm-up and sampling."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from copy import copy
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, warmup_windows
+from coarea.mcmc.adaptation import (
+    WINDOW_NUMBERS,
+    Phase,
+    StepSize,
+    is_negligible,
+    tuning_left,
+    windows_left,
+)
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
 from coarea.mcmc.jumps import Atlas, jump
@@ -24,7 +34,13 @@ from coarea.mcmc.u_turns import MAX_DEPTH
 _CHUNK_SECONDS = 0.1
 # Early windows only have to find the mass and a rough metric, which short orbits do.
 _EARLY_DEPTH = 6
+# A step on a curved set can also fail to land, so it pays to keep it shorter.
+_ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9
+_MAX_HALVINGS = 8
 STATS = (*Info._fields, "lp", "energy", "step_size")
+
+Snapshot = dict[str, list[Any]]
+"""All that decides a sampler's later draws, as groups of arrays that it will not change."""
 
 
 class Settings(NamedTuple):
@@ -32,6 +48,13 @@ class Settings(NamedTuple):
     max_halvings: Any
     confined: Any = False
     """For exploring one piece of the set."""
+
+    @classmethod
+    def usual(
+        cls, target: Target, target_accept: float | None = None, is_batch: bool = False
+    ) -> "Settings":
+        usual = _ACCEPT_IF_FLAT if target.is_flat or is_batch else _ACCEPT_IF_CURVED
+        return cls(float(target_accept or usual), _MAX_HALVINGS)
 
     def limits(self, phase: Array, target: Target, size: int) -> Limits:
         is_early = phase == Phase.EARLY.value
@@ -74,7 +97,7 @@ class Kernel:
             seeds,
             0,
         )
-        self._executable = compiled(_advance, *self._context, *example)
+        self._executable: Any = compiled(_advance, *self._context, *example)
         # Each call factors the linear constraints, which a chunk must be long enough to repay.
         began = time.perf_counter()
         np.asarray(self(*example)[1])
@@ -82,6 +105,14 @@ class Kernel:
 
     def with_atlas(self, atlas: Atlas | None) -> "Kernel":
         return self if atlas is None else Kernel(*self._recipe, atlas)
+
+    def portable(self) -> "Kernel":
+        """A copy that pickles."""
+        kernel = copy(self)
+        del kernel._recipe
+        kernel._context = [np.asarray(x) for x in jax.tree.leaves(self._context)]
+        kernel._executable = self._executable.portable()
+        return kernel
 
     def __call__(self, *arguments: Any) -> tuple[State, Array]:
         return self._executable(*self._context, *arguments)
@@ -98,27 +129,53 @@ class Chain:
         self.kernel = kernel
         self.recent: Chunk | None = None
         """The last window of warm-up, thinned if it is large."""
-        self._noise_rng, self._seed_rng = map(np.random.default_rng, seed.spawn(2))
+        self._window: list[Chunk] = []
+        self._rngs = [np.random.default_rng(child) for child in seed.spawn(2)]
         self._noise = np.zeros((kernel.capacity, len(position)))
         self._seeds = np.zeros(kernel.capacity, np.uint64)
         self._chunk_length = min(4, kernel.capacity)
 
-    def warm_up(self, iterations: int) -> Iterator[Chunk]:
-        yield from self.fit_metric(iterations)
-        yield from self.advance(iterations - sum(warmup_windows(iterations)), Phase.STEP_SIZE)
+    @property
+    def snapshot(self) -> Snapshot:
+        """It is whole between any two chunks."""
+        return {
+            "state": [np.asarray(x) for x in (self.state.position, *self.state.step_size)],
+            "metric": list(self.metric),
+            "random": [json.dumps(x.bit_generator.state) for x in self._rngs],
+            "window": [array for chunk in self._window for array in chunk],
+            "recent": list(self.recent or ()),
+        }
 
-    def fit_metric(self, warmup: int) -> Iterator[Chunk]:
+    def restore(self, snapshot: Snapshot) -> None:
+        (position, *step_size), window = snapshot["state"], snapshot.get("window", [])
+        self.state, self.metric = State(position, StepSize(*step_size)), Metric(*snapshot["metric"])
+        for rng, state in zip(self._rngs, snapshot["random"], strict=True):
+            rng.bit_generator.state = json.loads(str(state))
+        self._window = [Chunk(*window[i : i + 3]) for i in range(0, len(window), 3)]
+        self.recent = Chunk(*snapshot["recent"]) if snapshot.get("recent") else None
+
+    def run(self, warmup: int, draws: int, done: int = 0) -> Iterator[Chunk]:
+        """Here and in warm-up, `done` is how many of the iterations have been run already."""
+        yield from self.warm_up(warmup, done)
+        yield from self.advance(draws - max(done - warmup, 0))
+
+    def warm_up(self, iterations: int, done: int = 0) -> Iterator[Chunk]:
+        yield from self.fit_metric(iterations, done)
+        yield from self.advance(tuning_left(iterations, done), Phase.STEP_SIZE)
+
+    def fit_metric(self, warmup: int, done: int = 0) -> Iterator[Chunk]:
         """The windows of a warm-up of this length."""
-        for length in warmup_windows(warmup):
+        for length, seen in windows_left(warmup, done):
             stride = min(1 + length * len(self.metric.scale) // WINDOW_NUMBERS, 1 + length // 40)
-            chunks, done = [], 0
-            for chunk in self.advance(length, Phase.of_window(length)):
-                chunks.append(Chunk(*(x[-done % stride :: stride].copy() for x in chunk)))
-                done += len(chunk.stats)
+            self.recent = None
+            for chunk in self.advance(length - seen, Phase.of_window(length)):
+                self._window.append(Chunk(*(x[-seen % stride :: stride].copy() for x in chunk)))
+                seen += len(chunk.stats)
+                if seen == length:
+                    self.recent, self._window = Chunk.join(self._window), []
+                    self.metric = estimate_metric(self.metric, *self.recent[:2])
+                    self.state = State(self.state.position, self.state.step_size.restarted(length))
                 yield chunk
-            self.recent = Chunk.join(chunks)
-            self.metric = estimate_metric(self.metric, *self.recent[:2])
-            self.state = self.state._replace(step_size=self.state.step_size.restarted(length))
 
     def log_mass(self, chunk: Chunk) -> float:
         """Roughly, of the region that these draws fill, as if it were Gaussian."""
@@ -126,10 +183,11 @@ class Chain:
         return self.metric.log_volume - np.nan_to_num(energy, nan=np.inf)
 
     def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:
+        noise_rng, seed_rng = self._rngs
         while iterations:
             count = min(iterations, self._chunk_length)
-            self._noise_rng.standard_normal(out=self._noise[:count])
-            self._seeds[:count] = self._seed_rng.bit_generator.random_raw(count)
+            noise_rng.standard_normal(out=self._noise[:count])
+            self._seeds[:count] = seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
             self.state, output = self.kernel(
                 self.metric, self.state, phase.value, self._noise, self._seeds, count

@@ -1,21 +1,25 @@
 """Run the chains: side by side on threads, or as one vectorised batch."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from queue import Empty, PriorityQueue
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from coarea.compilation import Rowwise, cores
 from coarea.errors import ModelError
-from coarea.mcmc.adaptation import Phase, warmup_windows
+from coarea.mcmc.adaptation import Phase, tuning_left
 from coarea.mcmc.batch import Batch, on_device
 from coarea.mcmc.chain import Chain, Kernel, Settings, recall_strays
 from coarea.reduction.reduce import Reduction
+from coarea.sampling.checkpoint import Keeper
 from coarea.sampling.draws import Draws, memory, record
 from coarea.sampling.pieces import Pieces
+from coarea.sampling.remote import chunks
 
 Report = Callable[[str, int], None]
 # About how many arrays the size of a point's factors a step holds at once.
@@ -31,9 +35,22 @@ class Job(NamedTuple):
     report: Report
     draws: Draws
     """To be filled."""
+    keeper: Keeper
+
+    def resume(self, samplers: list[Any]) -> tuple[bool, list[int]]:
+        """Whether warm-up is over, and how many iterations of its phase each sampler has run."""
+        plan = {x: self.draws.attrs[x] for x in ("lifted", "solver")}
+        if not (progress := self.keeper.resume(plan | {"size": self.reduction.target.size})):
+            self.keeper.start(samplers, is_warm=False)
+            return False, [0] * len(samplers)
+        for sampler, (snapshot, is_warm, done) in zip(samplers, progress, strict=True):
+            sampler.restore(snapshot)
+            chains = len(self.draws.done) // len(samplers)
+            self.report("Resuming", chains * (is_warm * self.warmup + done))
+        return progress[0].is_warm, [x.done for x in progress]
 
 
-def run_on_threads(job: Job, recorder: Future[Rowwise]) -> None:
+def run_on_threads(job: Job, recorder: Future[Rowwise], executor: Executor | None) -> None:
     target, scale, draws = job.reduction.target, job.reduction.scale, job.draws
     kernel = Kernel(target, target.size, job.settings)
     pieces = job.pieces.result()
@@ -41,30 +58,43 @@ def run_on_threads(job: Job, recorder: Future[Rowwise]) -> None:
     kernel = kernel.with_atlas(atlas)
     seeds = job.seed.spawn(len(starts))
     chains = [Chain(kernel, x, scale, seed) for x, seed in zip(starts, seeds, strict=True)]
+    is_warm, done = job.resume(chains)
+    # With an executor, threads only wait.
+    threads = len(chains) if executor else min(len(chains), cores())
 
-    def warm_up(index: int) -> Iterator[None]:
-        for chunk in chains[index].warm_up(job.warmup):
+    def warm_up(index: int, cancelled: Event) -> Iterator[int]:
+        count = done[index]
+        for chunk in chunks(executor, chains[index], job.warmup, 0, count, cancelled):
+            count += len(chunk.stats)
+            job.keeper.note(index, chains[index], count)
             job.report("Warming up", len(chunk.stats))
-            yield
+            yield count
 
-    def collect(index: int) -> Iterator[None]:
-        done = 0
-        for chunk in chains[index].advance(draws.iterations):
-            kept, places = draws.note(slice(index, index + 1), done, chunk.stats[None])
+    def collect(index: int, cancelled: Event) -> Iterator[int]:
+        count = done[index] * is_warm
+        for chunk in chunks(executor, chains[index], 0, draws.iterations, count, cancelled):
+            kept, places = draws.note(slice(index, index + 1), count, chunk.stats[None])
             if places.stop > places.start:
                 draws.store((index, places), *recorder.result()(chunk.positions[kept]))
-            draws.done[index] = done = done + len(chunk.stats)
+            draws.done[index] = count = count + len(chunk.stats)
+            job.keeper.note(index, chains[index], count)
             job.report("Sampling", len(chunk.stats))
-            yield
+            yield count
 
-    _side_by_side(warm_up, len(chains))
-    recall_strays(chains)
+    if not is_warm:
+        _side_by_side(warm_up, len(chains), threads, job.keeper)
+        recall_strays(chains)
+    bridges = None
     if atlas is None and chains[0].recent:
         recent = [chain.recent.positions for chain in chains if chain.recent]
-        kernel = kernel.with_atlas(pieces.bridge_bottlenecks(recent, chains[0].metric.scale))
-        for chain in chains:
-            chain.kernel = kernel
-    _side_by_side(collect, len(chains))
+        bridges = pieces.bridge_bottlenecks(recent, chains[0].metric.scale)
+    kernel = kernel.with_atlas(bridges)
+    for chain in chains:
+        # A run that resumes builds the same bridges from the same draws.
+        chain.kernel, chain.recent = kernel, chain.recent if bridges else None
+    if not is_warm:
+        job.keeper.start(chains, is_warm=True)
+    _side_by_side(collect, len(chains), threads, job.keeper)
 
 
 def run_in_batch(job: Job) -> None:
@@ -73,20 +103,34 @@ def run_in_batch(job: Job) -> None:
     pieces = job.pieces.result()
     atlas, starts = pieces.prepare(job.settings, count)
     batch = Batch(target, job.settings, atlas, starts, job.reduction.scale, job.seed)
-    for _ in batch.fit_metric(job.warmup):
-        job.report("Warming up", count)
+    is_warm, (done,) = job.resume([batch])
+
+    def advanced(phase: str) -> None:
+        nonlocal done
+        done += 1
+        job.keeper.note(0, batch, done)
+        job.keeper.save_if_due()
+        job.report(phase, count)
+
+    for _ in batch.fit_metric(0 if is_warm else job.warmup, done):
+        advanced("Warming up")
     if atlas is None and len(batch.recent):
         batch.atlas = pieces.bridge_bottlenecks(list(batch.recent), batch.metric.scale)
-    for _ in batch.advance(job.warmup - sum(warmup_windows(job.warmup)), Phase.STEP_SIZE):
-        job.report("Warming up", count)
+    if batch.atlas is atlas:
+        batch.recent = batch.recent[:0]
+    if not is_warm:
+        for _ in batch.advance(tuning_left(job.warmup, done), Phase.STEP_SIZE):
+            advanced("Warming up")
+        job.keeper.start([batch], is_warm=True)
+        done = 0
 
     context = on_device((target, draws.wanted))
-    for done, (positions, _, stats) in enumerate(batch.advance(draws.iterations, Phase.SAMPLING)):
+    for positions, _, stats in batch.advance(draws.iterations - done, Phase.SAMPLING):
         _, places = draws.note(slice(None), done, np.asarray(stats)[:, None])
         if places.stop > places.start:
             draws.store((slice(None), places.start), *_record_all(context, positions))
         draws.done[:] = done + 1
-        job.report("Sampling", count)
+        advanced("Sampling")
 
 
 _record_all = jax.jit(jax.vmap(record, in_axes=(None, 0)))
@@ -104,17 +148,32 @@ def _check_batch_size(job: Job, count: int) -> None:
         )
 
 
-def _side_by_side(run: Callable[[int], Iterator[None]], count: int) -> None:
-    """Compiled code releases the GIL, so threads use all cores. An error or Ctrl-C stops all."""
-    cancelled = Event()
+def _side_by_side(
+    run: Callable[[int, Event], Iterator[int]], count: int, threads: int, keeper: Keeper
+) -> None:
+    """Compiled code releases the GIL, so threads use all cores. An error or Ctrl-C stops all.
 
-    def exhaust(index: int) -> None:
-        for _ in run(index):
-            if cancelled.is_set():
-                return
+    The chain that is furthest behind goes next, so that all are as long whenever they stop.
+    """
+    cancelled, waiting = Event(), PriorityQueue[tuple[int, int, Iterator[int]]]()
+    for index in range(count):
+        waiting.put((0, index, run(index, cancelled)))
 
-    with ThreadPoolExecutor(min(count, cores())) as pool:
-        try:
-            list(pool.map(exhaust, range(count)))
-        finally:
-            cancelled.set()
+    def work() -> None:
+        with suppress(Empty):
+            while not cancelled.is_set():
+                _, index, steps = waiting.get_nowait()
+                if (done := next(steps, None)) is not None:
+                    waiting.put((done, index, steps))
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        working = {pool.submit(work) for _ in range(threads)}
+        while working:
+            finished, working = wait(working, 0.05, FIRST_EXCEPTION)
+            for future in finished:
+                future.result()
+            keeper.save_if_due()
+    finally:
+        cancelled.set()
+        pool.shutdown(wait=False)  # One iteration may take longer than Ctrl-C should.

@@ -55,6 +55,12 @@ class Draws:
         self.residuals, self.stats = np.empty(shape), np.zeros((*shape, len(STATS)))
         self.done = np.zeros(chains, int)
         """How many iterations of each chain are stored."""
+        self.attrs: dict[str, Any] = {}
+        """How they were drawn."""
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [self.stats, self.residuals, *self.recorded.values()]
 
     @property
     def recorded(self) -> Arrays:
@@ -96,6 +102,16 @@ class Draws:
         ours[:, places] = rows
         ours[:, touched, _OUTCOME] = worst
         return kept, places
+
+    def pending(self, done: np.ndarray) -> np.ndarray:
+        """The worst outcome so far on the way to each chain's next draw."""
+        return self.stats[self._next(done)]
+
+    def resume(self, done: np.ndarray, pending: np.ndarray) -> None:
+        self.stats[self._next(done)], self.done[:] = pending, done
+
+    def _next(self, done: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        return np.arange(len(done)), np.minimum(done, self.iterations - 1) // self.thin, _OUTCOME
 
     def store(self, where: Any, values: Values, residuals: Any) -> None:
         self.residuals[where] = residuals

@@ -1,9 +1,11 @@
 """Draw from a model."""
 
+import os
 import secrets
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
 from numbers import Integral, Real
@@ -18,23 +20,23 @@ from coarea.mcmc.chain import Settings
 from coarea.model.model import Model, require_model
 from coarea.model.program import Arrays, Program
 from coarea.reduction.lifting import Method
-from coarea.reduction.normals import reductions
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import Job, run_in_batch, run_on_threads
+from coarea.sampling.checkpoint import Keeper, open_checkpoint
 from coarea.sampling.diagnostics import diagnose
 from coarea.sampling.draws import Draws, record
+from coarea.sampling.identity import fingerprints, hash_arrays
 from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
+from coarea.sampling.remote import check_executor
+from coarea.sampling.ridges import reductions
 from coarea.sampling.strain import strains
-from coarea.sampling.trace import build_trace
+from coarea.sampling.trace import VERSION, build_trace
 
 if TYPE_CHECKING:
     from xarray import DataTree
 
-# A step on a curved set can also fail to land, so it pays to keep it shorter.
-_ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9
-_MAX_HALVINGS = 8
 # A GPU needs about this many chains to make up for its slow start on each operation.
 _MANY_CHAINS = 256
 
@@ -54,6 +56,8 @@ def sample(
     thin: int = 1,
     vectorize: bool | None = None,
     log_likelihood: bool = False,
+    executor: Executor | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> "DataTree":
     """Sample a model with NUTS on the set where its constraints hold.
 
@@ -85,11 +89,16 @@ def sample(
         length. By default, 256 chains or more are run so if that device is a GPU.
     log_likelihood
         Whether to add a group with the log likelihood of each observation, for ArviZ's `loo`.
+    executor
+        Runs the chains, for example on a cluster. The draws are the same as without it.
+    checkpoint
+        A folder to save progress in. The same call goes on from there, to the same draws.
 
     Returns
     -------
     xarray.DataTree
         In ArviZ's layout: `posterior`, `sample_stats`, and `observed_data` if there is any.
+        After Ctrl-C it holds the draws so far, and `attrs["incomplete"]` is 1.
     """
     require_model(model, "sample")
     counts = ("draws", draws, 1), ("warmup", warmup, 0), ("chains", chains, 1), ("thin", thin, 1)
@@ -101,21 +110,64 @@ def sample(
         raise ModelError(f"`method` must be 'auto', 'manifold' or 'penalty', not {method!r}.")
     if not (target_accept is None or (isinstance(target_accept, Real) and 0 < target_accept < 1)):
         raise ModelError(f"`target_accept` must lie between 0 and 1, not {target_accept!r}.")
+    check_executor(executor)
     if vectorize is None:
-        vectorize = jax.default_backend() != "cpu" and chains >= _MANY_CHAINS
+        vectorize = jax.default_backend() != "cpu" and chains >= _MANY_CHAINS and not executor
     elif not isinstance(vectorize, bool):
         raise ModelError(f"`vectorize` must be True, False or None, not {vectorize!r}.")
+    if vectorize and executor:
+        raise ModelError("A batch runs on one device: leave out `vectorize` or `executor`.")
+    if not isinstance(log_likelihood, bool):
+        raise ModelError(f"`log_likelihood` must be True or False, not {log_likelihood!r}.")
     if log_likelihood and not (model.has_likelihood and model.program.likelihood):
         raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
     result = Draws(
         model.program, chains, draws, thin, var_names, generate=True, log_likelihood=log_likelihood
     )
-    trace, problems = run(
-        model, result, warmup, seed_sequence(seed), init, method, target_accept, progress, vectorize
-    )
-    for problem in [*problems, *strains(model, result.values)]:
+    sequence, keeper = seed_sequence(seed), None
+    with ExitStack() as stack:
+        if checkpoint is not None:
+            given = [] if init is None else [read_init(model.program, init, chains)]
+            identity = {
+                "coarea": VERSION,
+                "jax": jax.__version__,
+                **fingerprints(model),
+                **{name: int(count) for name, count, _ in counts},
+                "seed": None if seed is None else int(seed),
+                "init": hash_arrays(given),
+                "method": method,
+                "target_accept": target_accept and float(target_accept),
+                "var_names": list(result.values),
+                "vectorize": vectorize,
+                "log_likelihood": log_likelihood,
+            }
+            entropy: Any = sequence.entropy
+            keeper = stack.enter_context(open_checkpoint(checkpoint, identity, entropy, result))
+            sequence = seed_sequence(keeper.seed)
+        options = init, method, target_accept, progress, vectorize
+        try:
+            trace, problems = run(
+                model, result, warmup, sequence, *options, executor=executor, keeper=keeper
+            )
+            problems += strains(model, result.values)
+        except KeyboardInterrupt:
+            if not result.attrs or result.done.min() < thin:
+                raise
+            trace, problems = _interrupted(model, result)
+    for problem in problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return trace
+
+
+def _interrupted(model: Model, draws: Draws) -> tuple["DataTree", list[str]]:
+    draws.attrs["incomplete"] = 1
+    trace, wanted = build_trace(model, draws), draws.iterations // draws.thin
+    length = trace["sample_stats"].sizes["draw"]
+    return trace, [
+        f"Sampling was interrupted, so the trace is incomplete: it has {length:,} of the "
+        f"{wanted:,} draws of each chain, and they have not been checked. With `checkpoint`, the "
+        "same call goes on from there."
+    ]
 
 
 def run(
@@ -129,7 +181,9 @@ def run(
     progress: bool | None = False,
     vectorize: bool = False,
     *,
+    executor: Executor | None = None,
     normals: Method | None = None,
+    keeper: Keeper | None = None,
 ) -> tuple["DataTree", list[str]]:
     """Fill `draws`. Returns the trace, and what is wrong with it.
 
@@ -142,19 +196,23 @@ def run(
     with (
         one_blas_thread(),
         progress_bar(progress, chains * (warmup + draws.iterations)) as report,
-        ThreadPoolExecutor(1) as pool,
+        ExitStack() as stack,
     ):
+        pool = ThreadPoolExecutor(1)
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         recording = replace(model, program=draws.recording(program))
         for reduction in reductions(recording, method, normals or method, rng, given):
             target = reduction.target
-            usual = _ACCEPT_IF_FLAT if target.is_flat or vectorize else _ACCEPT_IF_CURVED
-            settings = Settings(float(target_accept or usual), _MAX_HALVINGS)
+            settings = Settings.usual(target, target_accept, vectorize)
+            constraints = zip(target.density.constraints, target.lifted, strict=True)
+            lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
+            draws.attrs = {"lifted": lifted, "solver": target.solver, "seed": _storable(seed)}
             # The second core prepares the rest while the first compiles the sampler.
             pieces = pool.submit(Pieces, reduction, scout_seed)
             recorder = pool.submit(_recorder, target, draws)
-            job = Job(reduction, settings, pieces, warmup, seed, report, draws)
+            job = Job(reduction, settings, pieces, warmup, seed, report, draws, keeper or Keeper())
             try:
-                run_in_batch(job) if vectorize else run_on_threads(job, recorder)
+                run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
                 break
             except ModelError as error:  # A lifted normal term may leave too many pieces.
                 refusal = error
@@ -166,12 +224,9 @@ def run(
         scatter, _ = recorder.result()(start + noise)
         is_isolated = target.rank >= target.density.layout.size
         problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
-        constraints = zip(target.density.constraints, target.lifted, strict=True)
-        lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-        attrs = {"lifted": lifted, "solver": target.solver, "seed": _storable(seed)}
         generated, failures = _generate(program, draws, seed)
-        trace = build_trace(model, draws, attrs, generated)
-    return trace, problems.result() + failures
+        trace = build_trace(model, draws, generated)
+        return trace, problems.result() + failures
 
 
 def _generate(
