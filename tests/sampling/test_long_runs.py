@@ -135,8 +135,8 @@ def moments(request, tmp_path_factory):
 
     with (
         mock.patch("coarea.mcmc.chain.BUFFER_SIZE", 100),  # Chunks of seven iterations.
-        mock.patch("coarea.sampling.chains.cores", lambda: 1),
-        mock.patch("secrets.randbits", lambda _: 5),
+        mock.patch("coarea.sampling.chains.cores", return_value=1),
+        mock.patch("secrets.randbits", return_value=5),
         mock.patch.multiple(Checkpoint, note=note_and_copy, save_if_due=lambda _: None),
     ):
         return options, coarea.sample(MODEL, **options, checkpoint=root / "run"), copies

@@ -1,6 +1,6 @@
 """Move draws from one model to another by importance resampling."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -10,12 +10,13 @@ from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ModelError
 from coarea.geometry.gram import half_log_gram
 from coarea.geometry.sparse import row_norms
+from coarea.model.labels import label_order
 from coarea.model.model import Model, require_model
-from coarea.model.program import Layout, Parameter, Values
+from coarea.model.program import Layout, Parameter, Program, Values
 from coarea.model.traced import Traced, trace
 from coarea.reduction.reduce import Reduction, reduce_in_place
 from coarea.reduction.target import ReducedTarget
-from coarea.sampling.trace import assemble, trace_name
+from coarea.sampling.trace import assemble, trace_coords, trace_name
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -78,6 +79,15 @@ def _check_match(source: Model, target: Model) -> None:
             f"The models do not match: the source has the parameters {old} and the target {new}. "
             "They need the same ones, in the same order, with the same shapes and bounds."
         )
+    first, second = (trace_coords(model.program) for model in (source, target))
+    used = {
+        trace_name(x)
+        for name in source.program.parameters
+        for x in source.program.dims.get(name, ())
+    }
+    for dim in used & first.keys() & second.keys():
+        if not np.array_equal(first[dim], second[dim]):
+            raise ModelError(f"The models do not match: they have other labels along {dim!r}.")
 
 
 def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
@@ -90,7 +100,9 @@ def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
             f"The trace is not of the source model: it was drawn with constraints that are "
             f"({kinds}), and the source's are ({source.kinds})."
         )
-    arrays = [np.asarray(posterior.get(trace_name(name))) for name in program.parameters]
+    arrays = [
+        _unlabelled(posterior.get(trace_name(name)), program, name) for name in program.parameters
+    ]
     for name, array in zip(program.parameters, arrays, strict=True):
         if array.ndim < 2 or array.shape[2:] != types[name].shape:
             raise ModelError(
@@ -107,6 +119,24 @@ def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
     )
     size = declared.size
     return Rowwise(Traced.__call__, inverse, size, size, 1024)(flat).reshape(chains, length, -1)
+
+
+def _unlabelled(variable: Any, program: Program, name: str) -> np.ndarray:
+    """In the model's order, however the trace has been sorted or transposed."""
+    if variable is None:
+        return np.zeros(0)
+    shape, coords = program.values.types[name].shape, trace_coords(program)
+    given = program.dims.get(name) or [f"{name}_dim_{axis}" for axis in range(len(shape))]
+    dims = ["chain", "draw", *map(trace_name, given)]
+    if set(dims) == set(variable.dims):
+        variable = variable.transpose(*dims)
+    for dim, length in zip(dims[2:], shape, strict=True):
+        wanted = coords.get(dim, np.arange(length))
+        if dim in variable.indexes and variable.sizes[dim] == length:
+            if (order := label_order(variable.indexes[dim], wanted)) is None:
+                raise ModelError(f"The trace and the source model have other labels along {dim!r}.")
+            variable = variable.isel({dim: order})
+    return np.asarray(variable)
 
 
 def _check_level_sets(old: Reduction, new: Reduction, draws: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Models written in NumPyro."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from threading import RLock
@@ -26,6 +27,7 @@ from numpyro.primitives import Messenger
 from coarea.errors import ModelError
 from coarea.frontends.supports import bijector, declare
 from coarea.model.indices import check_indices
+from coarea.model.labels import Axis, align_together, axes, data_axes
 from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
@@ -39,18 +41,23 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
     """Build a model from a NumPyro function and its arguments.
 
     Latent sites are the parameters, deterministic sites the derived quantities, and sites
-    observed on data the likelihood. Plates become dimensions of the trace.
+    observed on data the likelihood. Plates become dimensions of the trace. pandas and xarray
+    arguments are aligned by their labels, which go to the trace.
     """
     what = f"the NumPyro model {getattr(fn, '__name__', fn)!r}"
     if not callable(fn):
         raise ModelError(f"`from_numpyro` takes a model function, not {fn!r}.")
-    args, kwargs = jax.tree.map(_as_data, (args, kwargs), is_leaf=_is_list_of_floats)
-    model = _CheckSites(partial(fn, *args, **kwargs))
+    given, structure = jax.tree.flatten((args, OrderedDict(kwargs)), is_leaf=_is_list_of_floats)
+    given = align_together(given)
+    data = list(map(_as_data, given))
+    args, kwargs = jax.tree.unflatten(structure, data)
+    model = _CheckSites(partial(fn, *args, **kwargs), dict(zip(map(id, data), given, strict=True)))
 
     parameters: list[Parameter] = []
     derived: list[str] = []
     proper: list[str] = []
     dims: dict[str, tuple[str, ...]] = {}
+    coords: dict[str, np.ndarray] = {}
 
     def discover(_: None) -> None:
         sites = handlers.trace(handlers.substitute(model, substitute_fn=_placeholder)).get_trace()
@@ -63,6 +70,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
                 derived.append(name)
             if site["type"] in ("sample", "deterministic"):
                 dims[name] = _dims(site)
+        coords.update(_coords(sites, dims, [axis for x in given for axis in data_axes(x)]))
 
     def run(free: Values) -> Evaluation:
         substituted = handlers.substitute(model, substitute_fn=partial(_constrain, free))
@@ -103,11 +111,18 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
         if not traced.select(lambda run, name=name: run.subjects[name]).reads()  # type: ignore[misc]
     )
     return Model(
-        Program(layout, tuple(derived), traced, unconstrain, likelihood, dims, frozenset(proper))
+        Program(
+            layout, tuple(derived), traced, unconstrain, likelihood, dims, frozenset(proper), coords
+        )
     )
 
 
 class _CheckSites(Messenger):
+    def __init__(self, fn: Callable[..., Any], labelled: dict[int, Any]) -> None:
+        """`labelled` holds each argument as it was given, by the `id` of what `fn` receives."""
+        super().__init__(fn)
+        self._labelled = labelled
+
     def process_message(self, site: Site) -> None:
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             raise ModelError(
@@ -115,6 +130,7 @@ class _CheckSites(Messenger):
                 "remove `subsample_size`."
             )
         if site["type"] == "sample" and site["is_observed"]:
+            site["axes"] = axes(self._labelled.get(id(site["value"]), site["value"]))
             # Some supports cannot compare NumPy data with bounds that are parameters.
             site["value"] = jnp.asarray(_as_data(site["value"]))
 
@@ -204,3 +220,32 @@ def _dims(site: Site) -> tuple[str, ...]:
         if axis >= 0 and shape[axis] == plate.size and plate.name not in ("chain", "draw"):
             dims[axis] = plate.name
     return tuple(dims)
+
+
+def _coords(
+    sites: dict[str, Site], dims: dict[str, tuple[str, ...]], given: list[Axis]
+) -> dict[str, np.ndarray]:
+    """A dimension has the labels of the data observed along it.
+
+    Other plates have those of the axis with their name, or of the only one with their length.
+    """
+    sizes = {name: site["args"][0] for name, site in sites.items() if site["type"] == "plate"}
+    given, labels = [axis for axis in given if axis.labels is not None], dict[str, Any]()
+    for plate, size in sizes.items():
+        fitting: list[Any] = [axis for axis in given if axis.length == size]
+        is_alone = list(sizes.values()).count(size) == 1 and all(
+            axis.labels.equals(fitting[0].labels) for axis in fitting
+        )
+        for axis in [x for x in fitting if x.name == plate][:1] or fitting[:is_alone]:
+            labels[plate] = axis.labels
+    observed: dict[str, Any] = {}
+    for name, site in sites.items():
+        for dim, axis in zip(dims.get(name, ()), site.get("axes", ()), strict=False):
+            if axis.labels is not None and not observed.setdefault(dim, axis.labels).equals(
+                axis.labels
+            ):
+                raise ModelError(
+                    f"The data of {name!r} have other labels along {dim!r} than earlier data. "
+                    "Give them the same, and pass both as arguments of the model."
+                )
+    return {dim: np.array(x) for dim, x in (labels | observed).items()}

@@ -10,6 +10,7 @@ from jax import Array
 
 from coarea.errors import ModelError
 from coarea.model.indices import check_indices
+from coarea.model.labels import aligned
 from coarea.model.program import Program, Values, element_label
 from coarea.model.quantity import (
     Quantity,
@@ -125,7 +126,13 @@ def state_constraint(
             f"The quantity {name!r} depends on no parameter, so there is nothing to constrain. "
             f"Compute it from some of: {', '.join(program.parameters)}."
         )
-    value = _rows(value, shape, f"The value of {name!r}")
+
+    def rows(numbers: Any, what: str) -> np.ndarray:
+        array = finite_array(aligned(numbers, program, quantity, shape, what), what)
+        check_broadcast(array.shape, shape, what)
+        return np.broadcast_to(array, shape).flatten()
+
+    value = rows(value, f"The value of {name!r}")
     whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure, keep)
     whole = replace(whole, noise_law=Aside(noise))
     log_noise = None if noise is None else _trace_noise(noise, shape, name)
@@ -141,7 +148,7 @@ def state_constraint(
         return (replace(whole, scale=scale, noise=log_noise),)
     if scale is None and noise is not None:
         raise ModelError(f"{name!r} has `noise` but no `scale`: give a scale to make it soft.")
-    scale = _rows(0.0 if scale is None else scale, shape, f"The scale of {name!r}")
+    scale = rows(0.0 if scale is None else scale, f"The scale of {name!r}")
     if (scale < 0).any():
         raise ModelError(
             f"The scale of {name!r} is negative ({scale.min():g}). "
@@ -165,12 +172,6 @@ def check_measure(measure: object, of: str) -> None:
         raise ModelError(
             f"The measure of {of} must be 'conditional' or 'surface', not {measure!r}."
         )
-
-
-def _rows(numbers: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
-    array = finite_array(numbers, what)
-    check_broadcast(array.shape, shape, what)
-    return np.broadcast_to(array, shape).flatten()
 
 
 def trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:

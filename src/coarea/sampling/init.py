@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from coarea.errors import ModelError
+from coarea.model.labels import aligned
 from coarea.model.program import Program
 from coarea.model.quantity import finite_array, unknown_name
 
@@ -33,9 +34,10 @@ def _coordinates(program: Program, init: Mapping[str, Any]) -> np.ndarray:
     defaults = program.values(layout.unravel(np.zeros(layout.size)))
     values = {name: defaults[name] for name in program.parameters}
     for name in given:
-        value, shape = finite_array(init[name], f"The `init` of {name!r}"), values[name].shape
+        what, shape = f"The `init` of {name!r}", values[name].shape
+        value = finite_array(aligned(init[name], program, name, shape, what), what)
         if value.shape not in ((), shape):
-            raise ModelError(f"The `init` of {name!r} has shape {value.shape}, not {shape}.")
+            raise ModelError(f"{what} has shape {value.shape}, not {shape}.")
         values[name] = np.broadcast_to(value, shape)
     with np.errstate(all="ignore"):
         free = program.unconstrain(values)

@@ -9,7 +9,7 @@ import numpy as np
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
 from coarea.model.model import Model
-from coarea.model.program import Arrays
+from coarea.model.program import Arrays, Program
 from coarea.sampling.draws import Draws
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def assemble(model: Model, values: Arrays, attrs: dict[str, Any], **more: Arrays
         "kinds": model.kinds,
         **attrs,
     }
-    coords: Any = {trace_name(dim): _storable(labels) for dim, labels in program.coords.items()}
+    coords: Any = trace_coords(program)
 
     def dataset(group: str, arrays: Mapping[str, np.ndarray]) -> xarray.Dataset:
         leading = [] if group.endswith("_data") else ["chain", "draw"]
@@ -80,6 +80,10 @@ def assemble(model: Model, values: Arrays, attrs: dict[str, Any], **more: Arrays
 def trace_name(name: str) -> str:
     """A tree keeps "/" for its groups, and "chain" and "draw" for its dimensions."""
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "::")
+
+
+def trace_coords(program: Program) -> Arrays:
+    return {trace_name(dim): _storable(labels) for dim, labels in program.coords.items()}
 
 
 def _storable(labels: np.ndarray) -> np.ndarray:
