@@ -32,14 +32,18 @@ def descend(
     iterations: int = 200,
     tolerance: float = 1e-15,
     sizes: np.ndarray | None = None,
+    levels: np.ndarray | None = None,
 ) -> Descent:
     """Levenberg-Marquardt on the residual, by default as far as rounding allows.
 
     Coordinates are measured in `scale` and each row by its gradient, so units play no part.
     Rows that cannot all be met need fixed `sizes` instead, for this to be least squares.
+    Each point may have `levels` of its own to reach, in place of zero.
     """
     points = points.copy()
     residuals, jacobians = linearise(points)
+    levels = np.zeros((len(points), 1)) if levels is None else levels
+    residuals = residuals - levels
     radius = np.full(len(points), 2.0)
     active = np.flatnonzero(_is_finite(residuals, jacobians))
     for _ in range(iterations):
@@ -65,6 +69,7 @@ def descend(
         step *= np.minimum(1, radius[active] / np.maximum(length, 1e-300))[:, None]
         trial = points[active] - step * scale
         new_residuals, new_jacobians = linearise(trial)
+        new_residuals = new_residuals - levels[active]
         new_error = _huber(new_residuals * weights, cap)
         # A residual that dwarfs its gradient may not change at all until the steps are longer.
         out_of_reach = (new_error == error) & (error > 1e8 * radius[active])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, Measure, check_measure, state_constraint
+from coarea.model.law import Law
 from coarea.model.program import Program
 from coarea.model.quantity import Quantity
 from coarea.model.traced import Traced
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
 class Model:
     """A Bayesian model with equality constraints. It is immutable: methods return a new one.
 
-    Build one with `from_numpyro` or `from_log_density`.
+    Build one with `from_numpyro`, `from_pymc`, `from_stan` or `from_log_density`.
     """
 
     program: Program
     constraints: tuple[Constraint, ...] = ()
     has_likelihood: bool = True
+    laws: tuple[Law, ...] = ()
+    """What `set_prior` has done, with the error of each estimate."""
 
     def constrain(
         self,
@@ -55,15 +58,55 @@ class Model:
             "conditional" conditions on the quantity, as if it were observed. "surface" takes
             the density with respect to area on the level set, in the declared parameters.
         keep
-            Hyperparameters whose prior the constraint must not tilt. The quantity must be linear
-            in parameters that are Gaussian given these.
+            Hyperparameters whose prior the constraint must not tilt: one scalar, or any number
+            if the quantity is linear in parameters that are Gaussian given them.
         name
             What messages call this constraint. The default is the quantity's name.
         """
-        name = name or self._default_name(quantity)
+        name = name or self.name_for(
+            quantity, f"constraint_{len({c.name for c in self.constraints}) + 1}"
+        )
         kept = tuple(keep or ()) if isinstance(keep, list | tuple | set | None) else (keep,)
         added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
         return self._with(self.constraints + added)
+
+    def set_prior(
+        self,
+        quantity: Quantity,
+        distribution: "Distribution",
+        *,
+        auxiliary: Quantity | Sequence[Quantity] | None = None,
+        pooling: float = 1.0,
+        name: str | None = None,
+        seed: int = 0,
+    ) -> "Model":
+        """Give a quantity a distribution under the prior, in place of the one that it has.
+
+        The prior is multiplied by the new density over the old, which leaves everything else as
+        it was, given the quantity. The old density is exact for a map with as many outputs as
+        inputs. Otherwise it is estimated now, for at most two outputs: see `Model.laws`.
+
+        Parameters
+        ----------
+        quantity
+            A name or a function of `p`.
+        distribution
+            A continuous NumPyro distribution that broadcasts to the quantity.
+        auxiliary
+            Spare quantities that make the map square. The Jacobian of the padded map then
+            weights each level set, and the result depends on this choice.
+        pooling
+            Between 0 and 1. Below 1, the quantity's density is new^pooling × old^(1 - pooling),
+            as in Bayesian melding.
+        name
+            What messages and plots call it. The default is the quantity's name.
+        seed
+            For the estimate.
+        """
+        from coarea.priors.set_prior import set_prior
+
+        name = name or self.name_for(quantity, f"quantity_{len(self.laws) + 1}")
+        return set_prior(self, quantity, distribution, auxiliary, pooling, name, seed)
 
     def prior(self) -> "Model":
         """The model without its likelihood. Constraints and factors stay."""
@@ -78,6 +121,15 @@ class Model:
         """The model with every constraint under this measure."""
         check_measure(measure, "every constraint")
         return self._with(tuple(replace(c, measure=measure) for c in self.constraints))
+
+    @property
+    def settled(self) -> "Model":
+        """The same, with an estimated term in place of a `keep` that has no closed form."""
+        if not any(constraint.keep for constraint in self.constraints):
+            return self
+        from coarea.priors.keep import settle_keep
+
+        return settle_keep(self)
 
     @cached_property
     def log_terms(self) -> Traced:
@@ -109,7 +161,7 @@ class Model:
         return (
             f"coarea.Model\n  parameters: {listed(self.program.parameters)}\n"
             f"  derived: {listed(self.program.derived)}\n  constraints: {self.summary or 'none'}"
-        )
+        ) + "".join(f"\n  prior set: {law}" for law in self.laws)
 
     def _with(self, constraints: tuple[Constraint, ...]) -> "Model":
         surface = [c for c in constraints if c.measure == "surface"]
@@ -122,11 +174,10 @@ class Model:
             )
         return replace(self, constraints=constraints)
 
-    def _default_name(self, quantity: Quantity) -> str:
+    @staticmethod
+    def name_for(quantity: Quantity, otherwise: str) -> str:
         name = quantity if isinstance(quantity, str) else getattr(quantity, "__name__", "<lambda>")
-        if name != "<lambda>":
-            return name
-        return f"constraint_{len({c.name for c in self.constraints}) + 1}"
+        return otherwise if name == "<lambda>" else name
 
 
 def require_model(model: object, caller: str) -> None:

@@ -18,6 +18,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from coarea.compilation import equations
 from coarea.errors import CoareaError, ModelError
 
+_RESHAPES = {"broadcast_in_dim", "concatenate", "gather", "reshape", "slice", "squeeze", "stack"}
+
 
 @dataclass(frozen=True, eq=False)
 class _Code:
@@ -80,6 +82,11 @@ class Traced:
         """Whether its running time depends on its argument, as an adaptive solver's does."""
         names = (equation.primitive.name for equation in equations(self.code.jaxpr))
         return any(name == "while" or name.endswith("callback") for name in names)
+
+    @property
+    def is_angle(self) -> bool:
+        """Whether each element of its result comes straight from `arctan2`."""
+        return _is_angle(self.code.jaxpr)
 
     def select(self, part: Callable[[Any], Any]) -> "Traced":
         """Only `part` of the result, and only the operations that it needs."""
@@ -162,6 +169,19 @@ def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
             needed.append(equation)
             live.update(x for x in equation.invars if not isinstance(x, Literal))
     return needed[::-1], live
+
+
+def _is_angle(jaxpr: Jaxpr) -> bool:
+    angles = set()
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        inputs = [x for x in equation.invars if getattr(x.aval, "dtype", None) == np.float64]
+        only_moves = name in _RESHAPES and all(
+            x in angles for x in inputs if not isinstance(x, Literal)
+        )
+        if name == "atan2" or only_moves or (name == "jit" and _is_angle(inner[0])):
+            angles.update(equation.outvars)
+    return all(not isinstance(x, Literal) and x in angles for x in jaxpr.outvars)
 
 
 def _work(jaxpr: Jaxpr) -> float:

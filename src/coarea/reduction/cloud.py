@@ -14,6 +14,7 @@ _FITS = 4
 _PAIRS = 6
 _MAX_ITERATIONS = 50
 _MEDIAN_ABS_NORMAL = 0.6745
+_MAX_FOLLOWED = 30
 
 Project = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Moves points, in units of a scale."""
@@ -38,6 +39,7 @@ def fit_cloud(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = 
     cloud = first
     for _ in range(4):
         cloud, flat, runaway = _fit(probe, rng, _merged(cloud, first, cloud.loose))
+        runaway |= _never_falls(probe, cloud) & ~(cloud.loose | flat)
         loose = cloud.loose | flat | runaway
         if loose.sum() > cloud.loose.sum():
             cloud = _merged(first, cloud, loose)
@@ -52,6 +54,17 @@ def refit_on_set(probe: Probe, rng: np.random.Generator, cloud: Cloud, project: 
     """The same fit, with its centres held on a level set."""
     start = cloud._replace(centres=project(cloud.centres, cloud.scale))
     return _fit(probe, rng, start, project)[0]
+
+
+def _never_falls(probe: Probe, cloud: Cloud) -> np.ndarray:
+    """A Jacobian on a flat prior rises like a power, which seems to settle at any width."""
+    density, size = probe.density, probe.size
+    if not probe.n_rows or size > _MAX_FOLLOWED or density.traced_terms.has_open_loop:
+        return np.zeros(size, bool)
+    centre = cloud.centres[0]
+    leaps = np.diag(100 * (np.abs(centre) + cloud.scale))
+    heights = probe.log_density(centre + np.vstack([leaps, -leaps, np.zeros(size)]))[0]
+    return (heights[:-1] > heights[-1]).reshape(2, size).any(axis=0) & ~density.layout.bounded
 
 
 def _merged(if_loose: Cloud, otherwise: Cloud, loose: np.ndarray) -> Cloud:

@@ -27,6 +27,10 @@ _NOISE, _TERM = "noise of the linear constraints", "prior given the linear const
 _MAX_DENSE_BLOCK = 2000
 
 
+class NoClosedFormError(ModelError):
+    """The constraints are not linear in a Gaussian block."""
+
+
 class _Gaussian(NamedTuple):
     """block = mean + root⁻ᵀ w for a standard normal w, with precision root rootᵀ."""
 
@@ -281,11 +285,11 @@ class GaussianBlock:
         return ", ".join(map(repr, sorted(names)))
 
     def _refusal(self, reason: str) -> ModelError:
-        return ModelError(
+        return NoClosedFormError(
             f"`keep` cannot hold {self._listed(self._kept)} fixed under "
-            f"{self._listed({c.name for c in self.constraints})}: {reason}. It needs a quantity "
-            "that is linear in parameters which are Gaussian given the kept ones. Add their other "
-            "hyperparameters to `keep`, or leave `keep` out."
+            f"{self._listed({c.name for c in self.constraints})}: {reason}. To keep more than one "
+            "number, it needs a quantity that is linear in parameters which are Gaussian given the "
+            "kept ones. Add their other hyperparameters to `keep`, or keep a single scalar."
         )
 
 

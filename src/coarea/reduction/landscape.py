@@ -1,5 +1,6 @@
 """What can be learnt of a model before any sampler is compiled."""
 
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -31,6 +32,12 @@ class Landscape:
         fixed = self.varying_rows([c.is_soft and not c.has_free_scale for c in constraints])
         self.tight = fixed[row_sizes(self.survey.jacobians)[fixed] > self.survey.scales[0, fixed]]
         self.binding = np.union1d(self.rigid, self.tight)
+
+    def moved(self, density: Density, rng: np.random.Generator) -> "Landscape":
+        """The same, for constraints whose values differ a little."""
+        other = copy(self)
+        other.density, other.probe, other.rng = density, Probe(density), rng
+        return other
 
     @cached_property
     def linear(self) -> np.ndarray:

@@ -20,6 +20,7 @@ from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.improper import Mass
 from coarea.reduction.landscape import Landscape
+from coarea.reduction.laws import with_laws_exposed
 from coarea.reduction.lifting import Method, choose_lifted
 from coarea.reduction.solvers import choose_solver
 from coarea.reduction.starts import Starts, find_starts
@@ -78,6 +79,10 @@ def reduce(
 
     `init` holds coordinates to start from, with NaN for those that are left open.
     """
+    model = with_laws_exposed(model.settled)
+    if init is not None:
+        added = model.program.layout.size - init.shape[1]
+        init = np.pad(init, [(0, 0), (0, added)], constant_values=np.nan)
     keeps = any(c.keep for c in model.constraints)
     # A surface measure is defined in the declared parameters, which solving would replace.
     can_solve = not any(c.measure == "surface" and not c.keep for c in model.constraints)
@@ -102,13 +107,18 @@ def reduce_in_place(
     model: Model, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
 ) -> Reduction:
     """A target whose positions begin with the model's own coordinates."""
-    if any(constraint.keep for constraint in model.constraints):
-        model = GaussianBlock(model, rng).centred()
+    model = centred(model, rng)
     landscape = Landscape(Density.of(model), rng, None if init is None else np.nan_to_num(init))
     starts = find_starts(landscape, init)
     if error := starts.degeneracy():
         raise error
     return Reduction(build_target(model, starts, method), starts)
+
+
+def centred(model: Model, rng: np.random.Generator) -> Model:
+    """In the same parameters, with a term in place of each `keep`."""
+    model = model.settled
+    return GaussianBlock(model, rng).centred() if any(c.keep for c in model.constraints) else model
 
 
 def _solve(

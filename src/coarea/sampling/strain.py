@@ -18,13 +18,22 @@ _FALSE_ALARM = 1e-6
 
 
 def strains(model: Model, draws: Arrays) -> Iterator[str]:
-    """For each soft constraint whose inputs are among the draws."""
+    """For each soft constraint and each estimated law whose inputs are among the draws."""
     for constraint in model.constraints:
         # Other noise is there to allow outliers, and a free scale grows to meet them.
         if not constraint.is_soft or constraint.has_free_scale or constraint.noise is not None:
             continue
         if (values := _evaluate(model, constraint.quantity, draws)) is not None:
             yield from _far_rows(constraint, values[:, constraint.elements])
+    for law in model.settled.laws:
+        if law.reach and (values := _evaluate(model, law.quantity, draws)) is not None:
+            share = np.mean(((values < law.reach[0]) | (values > law.reach[1])).any(axis=1))
+            if share > 0.02:
+                yield (
+                    f"{share:.0%} of the draws of {law.name!r} lie over six sds out in the prior "
+                    "that was set or kept for it, where that prior is only approximate. The data "
+                    "or the constraints are in conflict with it: choose a wider one."
+                )
 
 
 def _far_rows(constraint: Constraint, values: np.ndarray) -> Iterator[str]:

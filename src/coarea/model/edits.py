@@ -1,0 +1,48 @@
+"""Derive a model with another program."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jax import Array
+
+from coarea.model.model import Model
+from coarea.model.program import Evaluation, Values
+from coarea.model.traced import trace
+
+Function = Callable[[Values, Values], Array]
+"""Of the unconstrained coordinates and the values, both by name."""
+
+
+def with_run(model: Model, run: Callable[[Values], Evaluation], **changes: Any) -> Model:
+    """`changes` are to the program's other fields."""
+    traced = trace(run, changes.get("layout", model.program.layout).types, "the model")
+    return replace(model, program=replace(model.program, run=traced, **changes))
+
+
+def with_term(model: Model, name: str, term: Function) -> Model:
+    def run(free: Values) -> Evaluation:
+        evaluation = model.program.run(free)
+        return evaluation._replace(terms=evaluation.terms | {name: term(free, evaluation.values)})
+
+    return with_run(model, run)
+
+
+def with_derived(model: Model, name: str, value: Function) -> Model:
+    def run(free: Values) -> Evaluation:
+        evaluation = model.program.run(free)
+        values = evaluation.values
+        return evaluation._replace(values=values | {name: value(free, values)})
+
+    return with_run(model, run, derived=(*model.program.derived, name))
+
+
+def without_terms(evaluation: Evaluation, names: set[str]) -> Evaluation:
+    def rest(by_name: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in by_name.items() if name not in names}
+
+    return evaluation._replace(
+        terms=rest(evaluation.terms),
+        subjects=rest(evaluation.subjects),
+        normals=rest(evaluation.normals),
+    )

@@ -1,0 +1,174 @@
+"""Sample the level sets of a quantity, all with one compiled program, for their mean forces."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from coarea.compilation import cores
+from coarea.errors import CoareaError, InfeasibleError, ModelError
+from coarea.geometry.metric import Metric
+from coarea.mcmc.chain import STATS, Chain, Chunk, Kernel, Settings, State, recall_strays
+from coarea.mcmc.rattle import Outcome
+from coarea.model.constraint import Constraint
+from coarea.model.model import Model
+from coarea.profiles.force import Force
+from coarea.profiles.plain import CHAINS, WARMUP, batch_means
+from coarea.reduction.reduce import Reduction, reduce_in_place
+from coarea.reduction.target import ReducedTarget
+from coarea.sampling.paths import Paths
+from coarea.sampling.pieces import Pieces
+from coarea.sampling.remote import run_chain
+
+_SETTINGS = Settings(0.85, 8)
+# Chains that come from a level nearby need less.
+_REWARM = 60
+_PILOT, _COUNTED = 128, 128
+# A piece with this many of the counted draws would hardly be missed at a level close by.
+_CONSPICUOUS = 7
+
+
+class _Base(NamedTuple):
+    """What a search found at one level, which serves those around it too."""
+
+    reduction: Reduction
+    force: Force
+
+
+class Level(NamedTuple):
+    forces: np.ndarray
+    """(batches, k)."""
+    pieces: tuple[int, int]
+    """How many the set has at least, and how many were seen."""
+    has_jumps: bool
+    diverged: float
+    base: _Base
+    ends: list[tuple[State, Metric]]
+
+
+Result = Level | CoareaError
+
+
+class Levels:
+    def __init__(
+        self,
+        model: Model,
+        constraint: Constraint,
+        draws: int,
+        seed: np.random.SeedSequence,
+        report: Callable[[str, int], None] = lambda phase, count: None,
+        executor: Executor | None = None,
+    ) -> None:
+        """The rigid `constraint` states the quantity. `draws` are for each chain at each level."""
+        self._model, self._constraint = model, constraint
+        self._draws, self._seed, self._report = draws, seed, report
+        self._executor, self._is_compiled = executor, False
+
+    def sample(self, values: np.ndarray, neighbours: Sequence[Level | None]) -> list[Result]:
+        """Go on from each neighbour, or search afresh where there is none."""
+        jobs = deque(zip(values, neighbours, self._seed.spawn(len(values)), strict=True))
+        results: list[Result] = []
+        while jobs and not self._is_compiled:
+            results.append(self._sample(*jobs.popleft()))
+        with ThreadPoolExecutor(cores()) as pool:
+            futures = [pool.submit(self._sample, *job) for job in jobs]
+            try:
+                return results + [future.result() for future in futures]
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    @np.errstate(all="ignore")
+    def _sample(
+        self, value: np.ndarray, neighbour: Level | None, seed: np.random.SeedSequence
+    ) -> Result:
+        model = self._model
+        constraints = (*model.constraints, replace(self._constraint, value=value))
+        model, rng = replace(model, constraints=constraints), np.random.default_rng(seed)
+        try:
+            if neighbour is None:
+                return self._search(model, seed, rng)
+            return self._carry(model, neighbour, seed, rng)
+        except CoareaError as error:
+            return error.with_traceback(None)
+        finally:
+            self._report("Levels", 1)
+
+    def _search(
+        self, model: Model, seed: np.random.SeedSequence, rng: np.random.Generator
+    ) -> Level:
+        reduction = reduce_in_place(model, "auto", rng)
+        if divergence := reduction.mass.divergence():
+            raise divergence.error
+        target = reduction.target
+        with ThreadPoolExecutor(1) as pool:
+            rest = pool.submit(lambda: (Force(reduction), Pieces(reduction, seed.spawn(1)[0])))
+            kernel = Kernel(target, target.size, _SETTINGS)
+            force, pieces = rest.result()
+        self._is_compiled = True
+        atlas, starts = pieces.prepare(_SETTINGS, CHAINS)
+        kernel = kernel.with_atlas(atlas)
+        chains = [Chain(kernel, x, reduction.scale, seed.spawn(1)[0]) for x in starts]
+        base = _Base(reduction, force)
+        return self._average(base, target, chains, WARMUP, atlas is not None, rng)
+
+    def _carry(
+        self, model: Model, neighbour: Level, seed: np.random.SeedSequence, rng: np.random.Generator
+    ) -> Level:
+        reduction = neighbour.base.reduction
+        density = replace(reduction.target.density, constraints=model.constraints)
+        landscape = reduction.starts.landscape.moved(density, rng)
+        points = np.array([state.position[: density.layout.size] for state, _ in neighbour.ends])
+        descent, usable = landscape.settle(points, landscape.cloud.scale)
+        if not usable.any():
+            descent, usable = landscape.settle(landscape.scatter(24), landscape.cloud.scale)
+        if not usable.any():
+            raise InfeasibleError(f"No point was found where {self._constraint.name!r} is so.")
+        starts = reduction.positions(descent.points[usable])
+        target = replace(reduction.target, density=density)
+        kernel, chains = Kernel(target, target.size, _SETTINGS), []
+        for index, (state, metric) in enumerate(neighbour.ends):
+            chain = Chain(kernel, starts[index % len(starts)], metric.scale, seed.spawn(1)[0])
+            chain.state = chain.state._replace(step_size=state.step_size.restarted(_REWARM))
+            chain.metric = metric
+            chains.append(chain)
+        return self._average(neighbour.base, target, chains, _REWARM, False, rng)
+
+    def _average(
+        self,
+        base: _Base,
+        target: ReducedTarget,
+        chains: list[Chain],
+        warmup: int,
+        has_jumps: bool,
+        rng: np.random.Generator,
+    ) -> Level:
+        def run(warmup: int, draws: int) -> Chunk:
+            # The threads only wait for the executor, so that it gets all chains at once.
+            with ThreadPoolExecutor(len(chains)) as pool:
+                each = pool.map if self._executor else map
+                return Chunk.join(
+                    each(lambda x: run_chain(self._executor, x, warmup, draws)[1], chains)
+                )
+
+        pilot = run(warmup, _PILOT // CHAINS)
+        recall_strays(chains)
+        chunk = run(0, self._draws)
+        forces = base.force(target, pilot.positions, chunk.positions, rng)
+        moves = np.ptp(chunk.positions.reshape(CHAINS, self._draws, -1), axis=1).any(axis=1)
+        if not np.isfinite(forces).all() or not (moves.all() or target.rank == target.size):
+            raise ModelError(f"The level set of {self._constraint.name!r} is not smooth there.")
+        pieces = (1, 1)
+        if has_jumps:
+            points = _spaced(chunk.positions, _COUNTED)[:, : target.density.layout.size]
+            counts = np.bincount(Paths(base.reduction.starts).connect(points, only_gaps=True))
+            pieces = int(np.sum(counts >= _CONSPICUOUS)), int(np.sum(counts > 0))
+        diverged = float(np.mean(chunk.stats[:, STATS.index("outcome")] == Outcome.DIVERGED))
+        ends = [(chain.state, chain.metric) for chain in chains]
+        return Level(batch_means(forces), pieces, has_jumps, diverged, base, ends)
+
+
+def _spaced(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[:: -(-len(rows) // count)]

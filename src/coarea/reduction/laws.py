@@ -1,0 +1,65 @@
+"""Give a quantity that has a law a coordinate of its own, tied to it by a rigid constraint.
+
+The distribution is the same. But the law's bounds become a bijector in place of a wall, a narrow
+law costs no more than a wide one, and the pieces that it singles out are found and weighted.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jax import Array
+
+from coarea.model.edits import with_run
+from coarea.model.law import Law
+from coarea.model.model import Model
+from coarea.model.program import Evaluation, Layout, Parameter, Values
+from coarea.model.traced import Traced
+
+if TYPE_CHECKING:
+    from numpyro.distributions.constraints import Constraint as Support
+
+
+def with_laws_exposed(model: Model) -> Model:
+    """The new coordinates follow the model's own."""
+    for law in model.laws:
+        if law.log_weight is not None:
+            support = law.distribution.support
+            model = tied(model, law.name, law.term, law.quantity, support, law.log_weight)
+    return replace(model, laws=()) if model.laws else model
+
+
+def tied(
+    model: Model,
+    name: str,
+    term: str,
+    quantity: Traced,
+    support: "Support",
+    log_weight: Callable[[Array], Array],
+) -> Model:
+    """The model with `log_weight(quantity)` as this term, and the quantity within `support`."""
+    from numpyro.distributions.transforms import biject_to
+
+    program, shape, transform = model.program, quantity.types.shape, biject_to(support)
+    is_bounded = not np.all([support(np.full(shape, x)) for x in (-1e300, 1e300)])
+    coordinate = Parameter(f"value for the {term}", shape, True, bool(is_bounded))
+
+    def run(free: Values) -> Evaluation:
+        evaluation, own = program.run(free), coordinate.name
+        value = transform(free[own])
+        log_jacobian = transform.log_abs_det_jacobian(free[own], value)
+        return evaluation._replace(
+            values=evaluation.values | {own: value},
+            terms=evaluation.terms | {term: log_weight(value)},
+            log_jacobians=evaluation.log_jacobians | {own: log_jacobian},
+        )
+
+    widened = with_run(model, run, layout=Layout([*program.layout, coordinate]))
+
+    def gap(values: Values) -> Array:
+        # Chains hardly cross a fold, where the density is zero. An equation that changes sign
+        # there makes each side a piece of its own, with moves between them.
+        return values.get(Law.side(name), 1.0) * (quantity(values) - values[coordinate.name])
+
+    return widened.constrain(gap, name=name)
