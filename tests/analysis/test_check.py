@@ -82,7 +82,12 @@ CASES = {
     ),
     "log with its Jacobian": (lambda: stated(log_x, jacobian=True, x=POSITIVE), "bijection"),
     "log with a prior": (lambda: stated(log_x, x=dist.Exponential()), "bijection"),
-    "log with a uniform prior": (lambda: stated(log_x, x=dist.Uniform()), "bijection"),
+    "log with a uniform prior": (lambda: stated(log_x, x=dist.Uniform(0, 99)), "bijection"),
+    "beyond the prior": (lambda: stated(log_x, x=dist.Uniform()), "conflict bijection"),
+    "far from the prior": (
+        lambda: normal(x=2).constrain(lambda p: p["x"].sum(), 6, scale=0.5),
+        "conflict linear many_to_one",
+    ),
     "linear bijection": (lambda: stated(lambda p: 2 * p["x"], x=REAL), "linear bijection"),
     "cubic": (lambda: stated(lambda p: p["x"] ** 3 - 3 * p["x"], x=REAL), "many_to_one"),
     "winding": (
@@ -136,7 +141,7 @@ def test_findings(case):
     model, kinds = CASES[case]
     report = coarea.check(model(), seed=1)
     assert [finding.kind for finding in report.findings] == kinds.split()
-    faults = {"missing_jacobian", "singular", "infeasible", "tilted_prior", "improper"}
+    faults = {"missing_jacobian", "singular", "infeasible", "tilted_prior", "improper", "conflict"}
     assert {finding.kind for finding in report.faults} == faults & set(kinds.split())
     assert all(finding.quantity in finding.message for finding in report.findings)
 
@@ -148,6 +153,7 @@ def test_the_suggested_lines_run():
     assert "½ log det G varies with a standard deviation of 0." in finding.message
     assert "missing" not in finding.message
     lines = [line.partition(": ")[2] for line in finding.message.splitlines()[1:]]
+    assert lines.pop() == 'model.set_prior("gap", dist.Normal(0.5, 0.1))'
     assert [eval(line, {"model": model}).kinds for line in lines] == [
         "soft at scale 0.1, conditional",
         "soft at scale 0.1, surface",

@@ -1,4 +1,4 @@
-"""Audit a model's constraints and density statements, without sampling it."""
+"""Audit a model's constraints and density statements, without fitting it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from coarea.analysis.conflict import SIGNIFICANT, log_p_values, with_statements
 from coarea.analysis.maps import Map, Maps
+from coarea.analysis.predictive import Predictive
 from coarea.analysis.report import Report
 from coarea.compilation import one_blas_thread
-from coarea.errors import InfeasibleError, ModelError
+from coarea.errors import ImproperError, InfeasibleError, ModelError
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
 from coarea.model.model import Model, require_model
 from coarea.reduction.density import Density
-from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.landscape import Landscape
-from coarea.reduction.reduce import Reduction, build_target
+from coarea.reduction.reduce import Reduction, build_target, centred
 from coarea.reduction.starts import Starts, find_starts
 from coarea.sampling.sample import seed_sequence
 
@@ -34,10 +35,13 @@ Kind = Literal[
     "missing_jacobian",
     "tilted_prior",
     "improper",
+    "conflict",
 ]
-_FAULTS = ("singular", "infeasible", "missing_jacobian", "tilted_prior", "improper")
+_FAULTS = ("singular", "infeasible", "missing_jacobian", "tilted_prior", "improper", "conflict")
 # A soft constraint whose nearest point is this many scales away is not met in any sense.
 _OUT_OF_REACH = 5.0
+# With flat priors the test for conflict is a fit, which is left to `conflict` on larger models.
+_MAX_FITTED = 100
 
 
 @dataclass(frozen=True)
@@ -84,12 +88,10 @@ def check(model: Model, *, seed: int | None = None) -> Audit:
     `sample("z", dist, obs=f(x))`. Each finding has a `kind`, a `quantity` and a `message`.
     """
     require_model(model, "check")
-    rng = np.random.default_rng(seed_sequence(seed))
+    sequence = seed_sequence(seed)
+    rng = np.random.default_rng(sequence)
     with one_blas_thread():
-        if any(constraint.keep for constraint in model.constraints):
-            solved = GaussianBlock(model, rng).centred()
-        else:
-            solved = model
+        solved = centred(model, rng)
         landscape = Landscape(Density.of(solved), rng)
         starts, findings = _level_set(solved, landscape)
         maps = Maps(model, landscape, starts)
@@ -97,6 +99,8 @@ def check(model: Model, *, seed: int | None = None) -> Audit:
         for one in maps:
             findings += _describe(one, one.name in faulty)
         findings += _shared_redundancy(maps, starts, findings)
+        if starts is not None and not faulty:
+            findings += _conflicts(model, sequence)
     return Audit(tuple(sorted(findings, key=lambda finding: not finding.is_fault)))
 
 
@@ -155,6 +159,34 @@ def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:
                 "As written, the distribution collapses on the points that miss it least, and "
                 "there is no rigid limit. Correct the value, or widen the scale.",
             )
+
+
+def _conflicts(model: Model, seed: np.random.SeedSequence) -> Iterator[Finding]:
+    """Normal statements on derived quantities count as the soft constraints that they are."""
+    if model.program.unclassified or not (model := with_statements(model)).constraints:
+        return
+    try:
+        predictive = Predictive(model, seed)
+        is_dear = not predictive.has_proper_prior and predictive.landscape.probe.size > _MAX_FITTED
+        if is_dear or not predictive.tested.any():
+            return
+        overall, logs = log_p_values(predictive, predictive.draw(predictive.given))
+    except ImproperError:  # That is a finding of its own.
+        return
+    threshold = np.log(SIGNIFICANT)
+    culprits = {x: log for x, log in logs.items() if log < threshold - np.log(len(logs))}
+    if not culprits and overall < threshold:
+        culprits = {", ".join(logs): overall}
+    source = "prior" if predictive.has_proper_prior else "rest of the model"
+    for name, log in culprits.items():
+        yield Finding(
+            "conflict",
+            name,
+            f"The {source} does not expect the value of {name!r}: p = {np.exp(log):.2g}. As "
+            "written, the distribution is a compromise that neither supports, and it may mix "
+            "well. Check the value and the scale, and see `conflict`. To have the statement "
+            "replace what the prior says of the quantity, use `set_prior`.",
+        )
 
 
 def _describe(one: Map, is_infeasible: bool) -> Iterator[Finding]:

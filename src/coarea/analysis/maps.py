@@ -14,7 +14,6 @@ from coarea.geometry.gram import Dense
 from coarea.geometry.rank import Rows, choose_rows, involved_columns
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
-from coarea.model.program import Values
 from coarea.model.traced import Traced, trace
 from coarea.reduction.density import Density
 from coarea.reduction.landscape import Landscape
@@ -83,6 +82,8 @@ class Map:
         readings = [("conditioning", self._line(""))]
         if self.n_outputs <= self.n_inputs:
             readings.append(("a prior on the surface", self._line(', measure="surface"')))
+        if self.is_soft and (self.n_outputs <= min(self.n_inputs, 2) or self.is_injective):
+            readings.append((f"{self.name!r} has that distribution", self._law_line))
         if self.is_statement:
             return [(f"{meaning}, in place of the statement", line) for meaning, line in readings]
         return readings
@@ -94,13 +95,26 @@ class Map:
         arguments = self.inputs[0] if len(self.inputs) == 1 else f"({', '.join(self.inputs)})"
         return f'numpyro.factor("jacobian", coarea.log_jacobian(fn)({arguments}))'
 
-    def _line(self, measure: str) -> str:
-        def shown(numbers: object, placeholder: str) -> str:
-            is_known = isinstance(numbers, np.ndarray) and not self.is_statement
-            return f"{numbers[0]:g}" if is_known and np.ptp(numbers) == 0 else placeholder  # type: ignore[index,call-overload]
+    @property
+    def _law_line(self) -> str:
+        value, scale = (
+            self._shown(self.constraint.value, "value"),
+            self._shown(self.constraint.scale, "scale"),
+        )
+        is_normal = not (self.is_statement or self.constraint.noise)
+        law = f"dist.Normal({value}, {scale})" if is_normal else "distribution"
+        return f"model.set_prior({self._quantity}, {law})"
 
-        constraint = self.constraint
-        quantity = f'"{self.name}"' if self.is_named else "quantity"
+    @property
+    def _quantity(self) -> str:
+        return f'"{self.name}"' if self.is_named else "quantity"
+
+    def _shown(self, numbers: object, placeholder: str) -> str:
+        is_known = isinstance(numbers, np.ndarray) and not self.is_statement
+        return f"{numbers[0]:g}" if is_known and np.ptp(numbers) == 0 else placeholder  # type: ignore[index,call-overload]
+
+    def _line(self, measure: str) -> str:
+        constraint, quantity, shown = self.constraint, self._quantity, self._shown
         options = f", scale={shown(constraint.scale, 'scale')}" if self.is_soft else ""
         options += ", noise=noise" if constraint.noise else ""
         options += f", keep={constraint.keep}" if constraint.keep else ""
@@ -121,12 +135,9 @@ class Maps:
         )
         for name in self._statements:
             with_subjects = with_subjects.constrain(name, scale=1.0)
-        # A constraint was traced without the subjects among its arguments.
-        constraints = [
-            _widened(c, program.names, with_subjects.program.values.types)
-            for c in model.constraints
-        ]
-        self._model = replace(with_subjects, constraints=(*constraints, *with_subjects.constraints))
+        self._model = replace(
+            with_subjects, constraints=model.constraints + with_subjects.constraints
+        )
         self._density = Density.of(self._model)
         self._probe = Probe(self._density, dense=True)
         self._scale = landscape.cloud.scale
@@ -230,14 +241,6 @@ class Maps:
         if np.ptp(prior) < 1e-9:
             return "none"
         return "jacobian" if np.ptp(prior - gram(points)) < 1e-6 else "other"
-
-
-def _widened(constraint: Constraint, names: tuple[str, ...], types: Values) -> Constraint:
-    def widen(function: Traced) -> Traced:
-        return trace(lambda p: function({x: p[x] for x in names}), types, constraint.name)
-
-    scale = widen(constraint.scale) if isinstance(constraint.scale, Traced) else constraint.scale
-    return replace(constraint, quantity=widen(constraint.quantity), scale=scale)
 
 
 def _half_log_gram(context: tuple[Surface, Density], point: Array) -> Array:

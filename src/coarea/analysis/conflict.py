@@ -1,0 +1,192 @@
+"""Whether the constraints' values are ones that the prior expects."""
+
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri_exp
+
+from coarea.analysis.evidence import Ladder
+from coarea.analysis.predictive import Predictive, Sample
+from coarea.analysis.report import Report
+from coarea.analysis.surprise import log_p_value
+from coarea.compilation import one_blas_thread
+from coarea.errors import InfeasibleError, ModelError, SamplingWarning
+from coarea.model.model import Model, require_model
+from coarea.reduction.normals import normal_terms, restated
+from coarea.reduction.starts import find_starts
+from coarea.sampling.sample import seed_sequence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+SIGNIFICANT = 1e-3
+
+
+class Verdict(NamedTuple):
+    """On one constraint. A p-value is NaN if flat priors leave it without a prediction."""
+
+    equations: int
+    p_value: float
+    """Under the reference alone."""
+    p_value_given_others: float
+    """With all other constraints in force."""
+
+
+@dataclass(frozen=True, repr=False)
+class Conflict(Report):
+    log_evidence: float
+    """The log density of the constraints' values under the prior; NaN if that is improper."""
+    log_evidence_se: float
+    log_p_value: float
+    constraints: dict[str, Verdict]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def p_value(self) -> float:
+        """The chance that the prior predicts values as unusual as those that were stated."""
+        return float(np.exp(self.log_p_value))
+
+    @property
+    def z_score(self) -> float:
+        """The number of standard deviations at which a normal has this two-sided p-value."""
+        return abs(float(ndtri_exp(self.log_p_value - np.log(2))))
+
+    def to_dataframe(self) -> "DataFrame":
+        from pandas import DataFrame
+
+        table = DataFrame(self.constraints.values(), index=list(self.constraints))
+        return table.rename_axis("constraint")
+
+    def _paragraphs(self) -> list[str]:
+        lines = list(self.notes)
+        if np.isfinite(self.log_evidence):
+            lines.append(
+                f"The log evidence is {self.log_evidence:.3f} ± {self.log_evidence_se:.3f}."
+            )
+        figures = f"p = {self.p_value:.2g}, or {self.z_score:.3g} standard deviations"
+        if self.p_value >= SIGNIFICANT:
+            strength = "No sign" if self.p_value > 0.05 else "A weak sign"
+            lines.append(f"{strength} of conflict: {figures}.")
+        elif not np.isnan(self.p_value):
+            lines.append(f"There is a conflict: {figures}.{self._suspect()}")
+        return [" ".join(lines)]
+
+    def _suspect(self) -> str:
+        known = {x: v[2] for x, v in self.constraints.items() if not np.isnan(v[2])}
+        if len(known) < 2:
+            return ""
+        names = [repr(x) for x, p in known.items() if p <= 30 * min(known.values())]
+        return f" The others agree least with {' and '.join(names)}."
+
+
+@np.errstate(all="ignore")
+def conflict(model: Model, *, seed: int | None = None) -> Conflict:
+    """Test the constraints' values against what the prior predicts for them.
+
+    A sampler cannot show such a conflict: it settles on a compromise, and mixes well. With flat
+    priors the evidence is undefined, and the test is the classical one of a balance.
+
+    Returns
+    -------
+    Conflict
+        `log_evidence`, `log_evidence_se`, `p_value` and `z_score` are of all constraints together.
+        `constraints` has each one's p-value, alone and given the others.
+    """
+    require_model(model, "conflict")
+    model = with_statements(model)
+    if not model.constraints:
+        raise ModelError(
+            "There is nothing to test: the model has no constraint. Add one with `constrain`."
+        )
+    with one_blas_thread():
+        predictive = Predictive(model, seed_sequence(seed))
+        reference, notes = predictive.draw(predictive.given), _on_reference(predictive)
+        overall, alone = log_p_values(predictive, reference)
+        others = dict.fromkeys(alone, np.nan)
+        evidence = np.nan, np.nan
+        try:
+            find_starts(predictive.landscape)
+        except InfeasibleError as error:
+            overall, notes = -np.inf, [*notes, f"The rigid constraints cannot be met. {error}"]
+            evidence = (-np.inf, 0.0) if predictive.has_proper_prior else evidence
+        else:
+            if predictive.has_proper_prior or _is_scalar(predictive):
+                ladder = Ladder(predictive, reference)
+                overall = ladder.log_p_value() if _is_scalar(predictive) else overall
+                evidence = ladder.log_evidence if predictive.has_proper_prior else evidence
+            if len(alone) > 1:
+                others = {name: _given_others(predictive, name) for name in alone}
+    if evidence[0] == np.inf:
+        notes.append("The evidence is infinite: the prior piles up at these very values.")
+    if len(alone) == 1:
+        alone = others = dict.fromkeys(alone, overall)
+    for problem in predictive.problems[:1]:
+        warnings.warn(f"In a run for `conflict`: {problem}", SamplingWarning, stacklevel=2)
+    verdicts = {
+        name: Verdict(
+            int(_rows(predictive, name).sum()), *np.exp([alone[name], others[name]]).tolist()
+        )
+        for name in alone
+    }
+    return Conflict(float(evidence[0]), float(evidence[1]), overall, verdicts, tuple(notes))
+
+
+def with_statements(model: Model) -> Model:
+    """With each normal statement on a derived quantity as the soft constraint that it is."""
+    statements = model.program.run.types.subjects.keys() - model.program.likelihood
+    # A statement with parameters in its scale is a level of a hierarchical prior.
+    terms = [x for x in normal_terms(model) if x.name in statements and not x.has_free_scale]
+    return restated(model, terms) if terms else model
+
+
+def log_p_values(predictive: Predictive, reference: Sample) -> tuple[float, dict[str, float]]:
+    """Of all constraints, and of each by name, from the reference's draws."""
+    is_free, tested = not predictive.given.any(), predictive.tested
+    overall = log_p_value(predictive, reference, tested, is_free) if tested.any() else np.nan
+    results = {}
+    for name in dict.fromkeys(c.name for c in predictive.model.constraints):
+        rows = _rows(predictive, name) & predictive.used
+        if (rows == predictive.used).all():
+            results[name] = overall
+        else:
+            results[name] = (
+                log_p_value(predictive, reference, rows, True) if is_free and rows.any() else np.nan
+            )
+    return overall, results
+
+
+def _rows(predictive: Predictive, name: str) -> np.ndarray:
+    density = predictive.landscape.density
+    own = density.rows_where([c.name == name for c in density.constraints])
+    return np.isin(np.arange(len(predictive.used)), own)
+
+
+def _is_scalar(predictive: Predictive) -> bool:
+    """Whether one row is tested, and any noise that it has is normal."""
+    (rows,) = np.nonzero(predictive.tested)
+    density = predictive.landscape.density
+    return len(rows) == 1 and rows[0] in density.rows_where(
+        [c.noise is None for c in density.constraints]
+    )
+
+
+def _given_others(predictive: Predictive, name: str) -> float:
+    rows = _rows(predictive, name) & predictive.used
+    others = predictive.used & ~rows
+    if not (rows.any() and predictive.is_confined_by(others)):
+        return np.nan
+    return log_p_value(predictive, predictive.draw(others), rows, False)
+
+
+def _on_reference(predictive: Predictive) -> list[str]:
+    if predictive.has_proper_prior:
+        return []
+    opening = "The prior is improper, so the evidence is undefined."
+    if not predictive.tested.any():
+        return [
+            f"{opening} It takes every equation to pin the parameters down: none can be tested."
+        ]
+    source = "the data" if predictive.uses_data and not predictive.given.any() else "each other"
+    return [f"{opening} This is the classical test of whether the constraints agree with {source}."]
