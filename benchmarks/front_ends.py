@@ -1,6 +1,6 @@
 """The same models in PyMC and in NumPyro: the time to build one and sample it, cold and compiled.
 
-python -m benchmarks.front_ends
+python -m benchmarks.front_ends [parabola] [logistic] [groups]
 """
 
 import subprocess
@@ -24,9 +24,9 @@ def with_numpyro(name):
     import numpyro
     import numpyro.distributions as dist
 
-    def curve():
+    def parabola():
         x, y = numpyro.sample("x", dist.Normal()), numpyro.sample("y", dist.Normal())
-        numpyro.sample("seen", dist.Normal(y**2 + 3 * x**2 * (x**2 - 1), 0.01), obs=1.0)
+        numpyro.sample("seen", dist.Normal(y - x**2, 0.01), obs=1.0)
 
     def logistic():
         b = numpyro.sample("b", dist.Normal().expand([10]))
@@ -37,16 +37,16 @@ def with_numpyro(name):
         b = numpyro.sample("b", dist.Normal(0, tau).expand([40]))
         numpyro.sample("seen", dist.Normal(b[GROUP], sigma), obs=HEIGHT)
 
-    return lambda: coarea.from_numpyro({x.__name__: x for x in (curve, logistic, groups)}[name])
+    return lambda: coarea.from_numpyro({x.__name__: x for x in (parabola, logistic, groups)}[name])
 
 
 def with_pymc(name):
     import pymc as pm
 
     with pm.Model() as model:
-        if name == "curve":
+        if name == "parabola":
             x, y = pm.Normal("x"), pm.Normal("y")
-            pm.Normal("seen", y**2 + 3 * x**2 * (x**2 - 1), 0.01, observed=1.0)
+            pm.Normal("seen", y - x**2, 0.01, observed=1.0)
         elif name == "logistic":
             pm.Bernoulli("seen", logit_p=DESIGN @ pm.Normal("b", shape=10), observed=OUTCOME)
         else:
@@ -62,7 +62,7 @@ def seconds(library, name):
     import arviz_base  # noqa: F401  PyMC imports it anyway.
 
     marks = [time.perf_counter()]
-    model = build() if name == "curve" else build().constrain(lambda p: jnp.sum(p["b"]), 1.0)
+    model = build() if name == "parabola" else build().constrain(lambda p: jnp.sum(p["b"]), 1.0)
     for _ in range(4):
         marks.append(time.perf_counter())
         sample(model, seed=1, progress=False)
@@ -78,12 +78,12 @@ def measured(library, name):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if sys.argv[1:]:
+    if sys.argv[1:2] in (["pymc"], ["numpyro"]):
         print(*seconds(*sys.argv[1:]))
     else:
         print("| model | to convert, s | first `sample`, s | compiled `sample`, s |")
         print("|---|--:|--:|--:|")
-        for name in ("curve", "logistic", "groups"):
+        for name in sys.argv[1:] or ("parabola", "logistic", "groups"):
             pairs = zip(measured("pymc", name), measured("numpyro", name), strict=True)
             cells = " | ".join(f"{ours:.2f} / {theirs:.2f}" for ours, theirs in pairs)
             print(f"| {name} | {cells} |", flush=True)

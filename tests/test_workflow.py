@@ -65,8 +65,8 @@ def test_arviz_plots_the_trace(trace, name):
     options = (
         {} if name == "plot_energy" else {"var_names": "level", "coords": {"place": ["a", "b"]}}
     )
-    given = arviz.from_datatree(trace) if arviz.__version__.startswith("0.") else trace
-    getattr(arviz, name)(given, backend="matplotlib", **options)
+    draws = arviz.from_datatree(trace) if arviz.__version__.startswith("0.") else trace
+    getattr(arviz, name)(draws, backend="matplotlib", **options)
     assert any(ax.lines or ax.collections for ax in plt.gcf().axes)
     plt.close("all")
 

@@ -7,6 +7,8 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 import xarray
+from hypothesis import example, given
+from hypothesis import strategies as st
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from scipy import special, stats
@@ -72,9 +74,9 @@ def test_new_data_compiles_nothing_and_leaves_the_old_model_alone(fitted):
 @pytest.mark.filterwarnings("ignore:The effect of Potentials")
 def test_pymc_predicts_from_the_trace(fitted):
     source, _, trace = fitted
-    given = arviz.from_datatree(trace) if pm.__version__.startswith("5.") else trace
+    draws = arviz.from_datatree(trace) if pm.__version__.startswith("5.") else trace
     predicted = pm.sample_posterior_predictive(
-        given, source, random_seed=1, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
+        draws, source, random_seed=1, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
     )
     misses = predicted.posterior_predictive["y"] - trace.posterior["level"]
     assert misses.dims == ("chain", "draw", "region")
@@ -112,6 +114,21 @@ def test_an_invalid_parameter_has_no_density():
     assert density.log_unconstrained(np.array([0.5])) == pytest.approx(
         stats.norm.logpdf(0.5) + np.log(0.5)
     )
+
+
+@pytest.fixture(scope="module")
+def logits():
+    with pm.Model() as source:
+        pm.Bernoulli("y", logit_p=pm.Flat("x") * np.ones(3), observed=[1, 0, 0])
+    return jax.jit(jax.value_and_grad(Density.of(coarea.from_pymc(source)).log_unconstrained))
+
+
+@given(x=st.floats(-1e4, 1e4))
+@example(x=0.0)
+def test_a_logit_has_its_density_and_gradient_everywhere(logits, x):
+    value, (slope,) = logits(np.array([x]))
+    assert value == pytest.approx(special.log_expit(x) + 2 * special.log_expit(-x))
+    assert slope == pytest.approx(1 - 3 * special.expit(x))
 
 
 def test_an_angle_and_a_tight_observation():

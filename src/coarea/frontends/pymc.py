@@ -105,7 +105,9 @@ def _with_bijectors(model: Any) -> Any:
 def _parameters(model: Any) -> Iterator[Parameter]:
     from pymc.distributions import transforms
 
-    shapes = model.eval_rv_shapes()
+    shapes = {value.name: value.type.shape for value in model.value_vars}
+    if any(None in shape for shape in shapes.values()):
+        shapes = model.eval_rv_shapes()
     for variable, value in zip(model.free_RVs, model.value_vars, strict=True):
         transform = model.rvs_to_transforms[variable]
         is_linear = isinstance(transform, transforms.ZeroSumTransform | None)

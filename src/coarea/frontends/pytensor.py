@@ -60,8 +60,9 @@ class Graph:
     def _translate(self) -> Callable[..., Any]:
         in2out(local_check_parameter_to_ninf_switch).rewrite(self._graph)
         in2out(_drop_assertion).rewrite(self._graph)
-        JAX.optimizer.rewrite(self._graph)
-        in2out(_drop_assertion).rewrite(self._graph)
+        in2out(_drop_bounds_of_sigmoid).rewrite(self._graph)
+        JAX.excluding("fusion").optimizer.rewrite(self._graph)
+        in2out(_drop_assertion, _share_softplus).rewrite(self._graph)
         try:
             with jax.ensure_compile_time_eval():  # Masks and sizes must stay concrete.
                 return jax_funcify(self._graph)
@@ -88,6 +89,29 @@ def _drop_assertion(_: Any, node: Any) -> list[Any] | None:
     if is_known_false and not isinstance(node.op, CheckParameterValue):
         raise ModelError(f"An assertion in the PyMC model fails: {node.op.msg}")
     return [node.inputs[0]]
+
+
+@node_rewriter([pt.le, pt.ge])
+def _drop_bounds_of_sigmoid(_: Any, node: Any) -> list[Any] | None:
+    """PyMC checks that a probability lies in [0, 1] even if it is given as a logit."""
+    value, bound = node.inputs
+    if not (value.owner and value.owner.op == pt.sigmoid):
+        return None
+    limit = pt.get_underlying_scalar_constant_value(bound, raise_not_constant=False)
+    is_met = not isinstance(limit, pt.TensorVariable) and limit == (node.op == pt.le)
+    return [pt.ones_like(value.owner.inputs[0] + bound, dtype=bool)] if is_met else None
+
+
+@node_rewriter([pt.softplus])
+def _share_softplus(_: Any, node: Any) -> list[Any]:
+    """PyTensor's takes three exponentials. Here softplus(x) and softplus(-x) share one."""
+    (x,) = node.inputs
+    is_negated = x.owner is not None and x.owner.op == pt.neg
+    inner = x.owner.inputs[0] if is_negated else x
+    tail = pt.log1p(pt.exp(pt.switch(inner > 0, -inner, inner)))
+    return [
+        (pt.switch(inner > 0, *((0, x) if is_negated else (x, 0))) + tail).astype(node.out.dtype)
+    ]
 
 
 if hasattr(multivariate, "PosDefMatrix"):  # PyMC 5 does this in a module that alters XLA's flags.

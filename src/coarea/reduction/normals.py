@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from coarea.compilation import equations
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, state_constraint
 from coarea.model.linearity import is_affine
@@ -24,6 +25,9 @@ class NormalTerm:
         self.coordinates = sum(prod(p.free_shape) for p in program.layout if p.name in reads)
         """How many the gap may depend on."""
         self.is_straight, self.has_free_scale = is_affine(gap), bool(scale.reads())
+        self.has_loop = any(
+            x.primitive.name in ("scan", "while") for x in equations(gap.code.jaxpr)
+        )
         self._scale = scale
 
     def constraints(self, program: Program) -> tuple[Constraint, ...]:

@@ -55,6 +55,8 @@ class Keeper:
 
     def save_if_due(self) -> None: ...
 
+    def save(self) -> None: ...
+
 
 class _Written(NamedTuple):
     """What the file of draws holds."""
@@ -116,8 +118,7 @@ class Checkpoint(Keeper):
             return
         with open(self._folder / _DRAWS, "ab") as file:
             file.truncate(length)
-            places = _between(before, counts)
-            for block in (counts, *(array[places] for array in self._draws.arrays)):
+            for block in (counts, *self._blocks(before, counts)):
                 length += file.write(block.data)
                 checksum = zlib.crc32(block.data, checksum)
             _flush(file)
@@ -152,28 +153,29 @@ class Checkpoint(Keeper):
             index, name, _ = key.split(".")
             self._progress[int(index)].snapshot.setdefault(name, []).append(array)
         if header["length"]:
-            with suppress(FileNotFoundError, ValueError, IndexError):  # The checksum will tell.
+            with suppress(FileNotFoundError):
                 self._load_draws(header["length"])
         if self._written[:2] != (header["length"], header["checksum"]):
             raise _refusal(self._folder, f"is damaged: {_DRAWS} is not as it was written")
         self._draws.resume(done, pending)
 
     def _load_draws(self, length: int) -> None:
+        """What is not as it was written shows in the length or in the checksum."""
         checksum, before = 0, self._written.counts
-
-        def read(like: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-            nonlocal checksum
-            data = file.read(like.itemsize * int(np.prod(shape)))
-            checksum = zlib.crc32(data, checksum)
-            return np.frombuffer(data, like.dtype).reshape(shape)
-
         with open(self._folder / _DRAWS, "rb") as file:
-            while file.tell() < length:
-                counts = read(before, before.shape).clip(before, self._draws.stats.shape[1])
-                places, before = _between(before, counts), counts
-                for array in self._draws.arrays:
-                    array[places] = read(array, (len(places[0]), *array.shape[2:]))
+            while file.tell() < length and file.readinto((counts := before.copy()).data):
+                checksum = zlib.crc32(counts.data, checksum)
+                for block in self._blocks(before, counts):
+                    file.readinto(block.data)
+                    checksum = zlib.crc32(block.data, checksum)
+                before = counts
             self._written = _Written(file.tell(), checksum, before)
+
+    def _blocks(self, starts: np.ndarray, ends: np.ndarray) -> Iterator[np.ndarray]:
+        """Views of each chain's draws from its start to its end."""
+        for array in self._draws.arrays:
+            blocks = (x[start:end] for x, start, end in zip(array, starts, ends, strict=True))
+            yield from (block for block in blocks if block.size)
 
 
 @contextmanager
@@ -232,12 +234,6 @@ def _read_state(
         other = {"model": "another model", "data": "other data", "init": "another `init`"}
         raise _refusal(folder, f"belongs to a run with {other.get(name, stored)}")
     return header, arrays
-
-
-def _between(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Indexes each chain's draws from its start to its end."""
-    chains = np.repeat(np.arange(len(starts)), ends - starts)
-    return chains, np.arange(len(chains)) + (ends - np.cumsum(ends - starts))[chains]
 
 
 def _flush(file: Any) -> None:

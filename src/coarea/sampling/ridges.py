@@ -7,6 +7,7 @@ like any soft constraint. The thresholds come from the problems of `benchmarks/l
 
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 
@@ -68,7 +69,8 @@ class _Written:
         if m > n:
             is_thin = m <= _FEW_ROWS and self._thinness > _THIN_IF_STRAIGHT
             may_pay = is_thin if term.is_straight else m * n <= _TALL_ENTRIES
-            return may_pay and self._cost > _SLOW * self.reduction.target.size
+            # Through a solver, short chains take longer than the look that may rule it out.
+            return may_pay and (term.has_loop or self._is_slow)
         if term.is_straight and not term.has_free_scale:
             return _LONG_SUM * m <= n or self._thinness > _THIN
         return self._thinness > _THIN * min(m, _SPARSE_COST)
@@ -85,21 +87,26 @@ class _Written:
                     target.solver != "dense" or self._thinness > _THIN * term.rows
                 )
             rows = target.density.rows_of(constraint)
-            return is_lifted and (term.is_straight or _bend(rival.starts, constraint, rows) > _BEND)
+            is_bent = term.is_straight or _bend(rival.starts, constraint, rows) > _BEND
+            return is_lifted and is_bent and self._is_slow
         return True  # It is met by construction.
 
     @cached_property
-    @np.errstate(all="ignore")
-    def _cost(self) -> float:
-        """Gradients for an effective draw of the slowest coordinate, in two short chains."""
-        reduction, target, costs = self.reduction, self.reduction.target, []
+    def _is_slow(self) -> bool:
+        reduction, target = self.reduction, self.reduction.target
         kernel = Kernel(target, target.size, Settings.usual(target))
-        for position in reduction.positions(reduction.starts.points[:2]):
-            seed = np.random.SeedSequence(self._rng.spawn(1)[0].integers(2**63))
-            chain = Chain(kernel, position, reduction.scale, seed)
-            deque(chain.warm_up(_PILOT), maxlen=0)
-            positions, _, stats = Chunk.join(chain.advance(_PILOT))
-            times = 4 * positions.var(axis=0) / np.mean(np.diff(positions, axis=0) ** 2, axis=0)
-            slowest = np.nanmax(times, initial=1.0) if np.ptp(positions, axis=0).any() else np.inf
-            costs.append(stats[:, STATS.index("n_steps")].mean() * slowest)
-        return float(np.exp(np.log(costs).mean()))
+        seed = np.random.SeedSequence(self._rng.spawn(1)[0].integers(2**63))
+        starts = reduction.positions(reduction.starts.points[:2])
+        pilots = [Chain(kernel, x, reduction.scale, seed.spawn(1)[0]) for x in starts]
+        with ThreadPoolExecutor(len(pilots)) as pool:
+            return bool(np.mean(list(pool.map(_log_cost, pilots))) > np.log(_SLOW * target.size))
+
+
+@np.errstate(all="ignore")
+def _log_cost(pilot: Chain) -> float:
+    """Of an effective draw of the slowest coordinate, in gradients."""
+    deque(pilot.warm_up(_PILOT), maxlen=0)
+    positions, _, stats = Chunk.join(pilot.advance(_PILOT))
+    times = 4 * positions.var(axis=0) / np.mean(np.diff(positions, axis=0) ** 2, axis=0)
+    slowest = np.nanmax(times, initial=1.0) if np.ptp(positions, axis=0).any() else np.inf
+    return np.log(stats[:, STATS.index("n_steps")].mean() * slowest)

@@ -191,7 +191,7 @@ def run(
     """
     search_seed, scout_seed = seed.spawn(2)
     program, rng, chains = model.program, np.random.default_rng(search_seed), len(draws.stats)
-    given = None if init is None else read_init(program, init, chains)
+    given, keeper = None if init is None else read_init(program, init, chains), keeper or Keeper()
 
     with (
         one_blas_thread(),
@@ -210,7 +210,7 @@ def run(
             # The second core prepares the rest while the first compiles the sampler.
             pieces = pool.submit(Pieces, reduction, scout_seed)
             recorder = pool.submit(_recorder, target, draws)
-            job = Job(reduction, settings, pieces, warmup, seed, report, draws, keeper or Keeper())
+            job = Job(reduction, settings, pieces, warmup, seed, report, draws, keeper)
             try:
                 run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
                 break
@@ -224,6 +224,7 @@ def run(
         scatter, _ = recorder.result()(start + noise)
         is_isolated = target.rank >= target.density.layout.size
         problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
+        keeper.save()
         generated, failures = _generate(program, draws, seed)
         trace = build_trace(model, draws, generated)
         return trace, problems.result() + failures
