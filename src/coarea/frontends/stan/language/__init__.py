@@ -1,0 +1,1 @@
+"""Read Stan source into a syntax tree."""

@@ -1,0 +1,1 @@
+"""Stan's operators, functions and distributions, on values with lanes."""

@@ -1,0 +1,1 @@
+"""Run Stan statements: at once on data, and as JAX operations on parameters."""
