@@ -17,7 +17,7 @@ RNG = np.random.default_rng(0)
 DESIGN, GROUP = RNG.standard_normal((2000, 10)), RNG.integers(40, size=2000)
 OUTCOME = RNG.random(2000) < 1 / (1 + np.exp(-DESIGN[:, 0]))
 HEIGHT = RNG.standard_normal(40)[GROUP] + RNG.standard_normal(2000)
-REPEATS = 3
+REPEATS = 2
 
 
 def with_numpyro(name):
@@ -73,7 +73,7 @@ def seconds(library, name):
 def measured(library, name):
     command = [sys.executable, "-m", "benchmarks.front_ends", library, name]
     runs = [subprocess.check_output(command, text=True).split() for _ in range(REPEATS)]
-    return np.median(np.array(runs, float), axis=0)
+    return np.array(runs, float).min(axis=0)
 
 
 if __name__ == "__main__":

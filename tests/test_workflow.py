@@ -1,5 +1,7 @@
 """What other libraries make of a trace, and what coarea makes of their labels."""
 
+from dataclasses import replace
+
 import arviz
 import jax
 import matplotlib.pyplot as plt
@@ -18,6 +20,7 @@ from scipy import stats
 import coarea
 from coarea import ModelError
 from coarea.sampling.init import read_init
+from coarea.sampling.trace import assemble
 from tests.support import assert_mean
 
 plt.switch_backend("Agg")
@@ -95,6 +98,15 @@ def test_the_order_of_labelled_values_makes_no_difference(order, kind):
     (constraint,) = FREE.constrain("level", y, scale=errors).constraints
     np.testing.assert_array_equal([constraint.value, constraint.scale], [Y, ERRORS])
     np.testing.assert_array_equal(read_init(program, {"level": y}, 1)[0], Y)
+
+
+def test_dimensions_that_do_not_fit_are_left_unnamed():
+    program = replace(FREE.program, dims={"x": ("place", "place"), "y": ("place",), "z": ("y",)})
+    shapes = {"x": (6, 6), "y": (5,), "z": (2,)}
+    arrays = {name: np.zeros((1, 1, *shape)) for name, shape in shapes.items()}
+    posterior = assemble(replace(FREE, program=program), arrays, {}).posterior
+    dims = [posterior[name].dims[2:] for name in shapes]
+    assert dims == [("place", "x_dim_1"), ("y_dim_0",), ("z_dim_0",)]
 
 
 def test_dimensions_are_matched_by_name():

@@ -67,6 +67,15 @@ def test_only_the_tight_sum_is_eliminated_beside_a_regression():
     assert first_target(coarea.from_numpyro(model)).rank == 1
 
 
+def test_many_observations_are_lifted_only_if_nuts_is_slow():
+    def product(scale):
+        a, b = numpyro.sample("a", dist.Normal()), numpyro.sample("b", dist.Normal())
+        numpyro.sample("y", dist.Normal(a * b, scale), obs=np.ones(20))
+
+    assert first_target(coarea.from_numpyro(product, np.full(20, 1e-3))).solver == "Woodbury"
+    assert first_target(coarea.from_numpyro(product, np.full(20, 5.0))).solver == "none"
+
+
 def test_an_ordinary_likelihood_is_not_even_restated(monkeypatch):
     monkeypatch.setattr(ridges, "restated", None)
     assert not first_target(coarea.from_numpyro(funnel, 3.0)).rank

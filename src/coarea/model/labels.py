@@ -1,5 +1,6 @@
 """Match pandas and xarray values by their labels, or refuse. Never by position."""
 
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -65,11 +66,11 @@ def aligned(value: Any, program: Program, quantity: Any, shape: tuple[int, ...],
 
 def align_together(values: list[Any]) -> list[Any]:
     """Put axes that are the same in the order of the first of them."""
-    done: list[Any] = []
-    for value in values:
-        for earlier in filter(axes, done):
-            value = _like(value, earlier)
-        done.append(value)
+    done, labelled = list(values), list[Any]()
+    for index, value in enumerate(values):
+        if axes(value):
+            done[index] = reduce(_like, labelled, value)
+            labelled.append(done[index])
     return done
 
 

@@ -12,7 +12,14 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
 from contextlib import suppress
 from functools import cache, partial
 from threading import Event
@@ -61,8 +68,8 @@ def chunks(
             if not _completes(future, cancelled):
                 return
             snapshot, chunk = future.result()
-        except BrokenExecutor as error:
-            message = f"The executor is broken, so the chains go on in this process: {error}"
+        except (BrokenExecutor, CancelledError) as error:
+            message = f"The executor is broken, so the chains go on in this process: {error!r}"
             warnings.warn(message, stacklevel=1)
             break
         chain.restore(snapshot)

@@ -4,7 +4,7 @@ import os
 import secrets
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
@@ -127,6 +127,8 @@ def sample(
     sequence, keeper = seed_sequence(seed), None
     with ExitStack() as stack:
         if checkpoint is not None:
+            if isinstance(executor, ProcessPoolExecutor):
+                executor.submit(int)  # Workers forked later would hold the lock, even as orphans.
             given = [] if init is None else [read_init(model.program, init, chains)]
             identity = {
                 "coarea": VERSION,
@@ -200,7 +202,8 @@ def run(
     ):
         pool = ThreadPoolExecutor(1)
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        recording = replace(model, program=draws.recording(program))
+        # What `keep` estimates is of the prior, so it must not see restated observations.
+        recording = replace(model.settled, program=draws.recording(model.settled.program))
         for reduction in reductions(recording, method, normals or method, rng, given):
             target = reduction.target
             settings = Settings.usual(target, target_accept, vectorize)

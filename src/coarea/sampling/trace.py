@@ -59,9 +59,8 @@ def assemble(model: Model, values: Arrays, attrs: dict[str, Any], **more: Arrays
 
     def dataset(group: str, arrays: Mapping[str, np.ndarray]) -> xarray.Dataset:
         leading = [] if group.endswith("_data") else ["chain", "draw"]
-        named = {} if group == "sample_stats" else program.dims
-        # The term of a multivariate statement lacks its last dimensions.
-        dims = {x: named[x][: arrays[x].ndim - len(leading)] for x in arrays if x in named}
+        shapes = {name: array.shape[len(leading) :] for name, array in arrays.items()}
+        dims = {} if group == "sample_stats" else _fitting_dims(program, shapes)
         return arviz_base.dict_to_dataset(
             {trace_name(name): array for name, array in arrays.items()},
             dims={trace_name(name): list(map(trace_name, x)) for name, x in dims.items()},
@@ -75,6 +74,18 @@ def assemble(model: Model, values: Arrays, attrs: dict[str, Any], **more: Arrays
     groups = {"posterior": values, **more, "observed_data": observed, "constant_data": program.data}
     datasets = {x: dataset(x, groups[x]) for x in groups if groups[x] or x == "posterior"}
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **datasets})
+
+
+def _fitting_dims(program: Program, shapes: dict[str, tuple[int, ...]]) -> dict[str, list[str]]:
+    """A term may have more or fewer axes than its data, and no such misfit may cost the draws."""
+    lengths, fitting = {dim: len(labels) for dim, labels in program.coords.items()}, {}
+    for name, shape in shapes.items():
+        dims = fitting[name] = [f"{name}_dim_{axis}" for axis in range(len(shape))]
+        if len(shape) <= len(named := program.dims.get(name, ())):
+            for axis, (dim, length) in enumerate(zip(named, shape, strict=False)):
+                if dim not in (*dims, *shapes) and lengths.setdefault(dim, length) == length:
+                    dims[axis] = dim
+    return fitting
 
 
 def trace_name(name: str) -> str:
