@@ -60,6 +60,8 @@ def test_only_the_tight_sum_is_eliminated_beside_a_regression():
     def model():
         b = numpyro.sample("b", dist.Normal().expand([10]))
         numpyro.sample("y", dist.Normal(design @ b), obs=y)
+        sigma = numpyro.sample("sigma", dist.LogNormal())
+        numpyro.sample("direct", dist.Normal(b, sigma), obs=y[:10])
         numpyro.sample("total", dist.Normal(0, 1e-3), obs=b.sum())
 
     target = first_target(coarea.from_numpyro(model).prior())

@@ -36,9 +36,12 @@ class Job(NamedTuple):
     draws: Draws
     """To be filled."""
     keeper: Keeper
+    started: Event
+    """Set once the search for starts is over."""
 
     def resume(self, samplers: list[Any]) -> tuple[bool, list[int]]:
         """Whether warm-up is over, and how many iterations of its phase each sampler has run."""
+        self.started.set()
         plan = {x: self.draws.attrs[x] for x in ("lifted", "solver")}
         if not (progress := self.keeper.resume(plan | {"size": self.reduction.target.size})):
             self.keeper.start(samplers, is_warm=False)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
@@ -32,6 +33,8 @@ _SLOW, _BEND = 20.0, 1.0
 _TALL_ENTRIES, _PILOT = 50_000, 150
 # The metric learns a straight ridge, unless it is this thin.
 _THIN_IF_STRAIGHT, _FEW_ROWS = 1000.0, 100
+REFUSALS = CoareaError, np.linalg.LinAlgError
+"""These rule out a restated model. The one as written says whether it is at fault."""
 
 
 def reductions(
@@ -42,22 +45,42 @@ def reductions(
     `method` is for the model's constraints, and `normals` for its normal terms.
     """
     terms = [] if normals == "penalty" else normal_terms(model)
-    written = None if normals == "manifold" else _Written(reduce(model, method, rng, init), rng)
-    terms = [term for term in terms if not written or written.suspects(term)]
-    while terms:
-        paying: list[NormalTerm] = []
-        with suppress(CoareaError):  # The model as written says whether it is at fault.
-            reduction = reduce(restated(model, terms), method, rng.spawn(1)[0], init)
-            paying = [term for term in terms if not written or written.loses(reduction, term)]
-        if paying == terms:
-            yield reduction
-            break
-        terms = paying
-    yield written.reduction if written else reduce(model, method, rng, init)
+
+    def lifting(terms: list[NormalTerm]) -> Reduction | None:
+        with suppress(*REFUSALS):
+            return reduce(restated(model, terms), method, rng.spawn(1)[0], init)
+        return None
+
+    if normals == "manifold":
+        if terms and (forced := lifting(terms)):
+            yield forced
+        yield reduce(model, method, rng, init)
+        return
+    written = reduce(model, method, rng, init)
+    best, lifted = _Baseline(written, rng), list[NormalTerm]()
+    # The cheapest go first, so that a dear term is not blamed for their ridge.
+    for _, tier in groupby(sorted(terms, key=_dearness), _dearness):
+        suspects = list(filter(best.suspects, tier))
+        while suspects and (rival := lifting(lifted + suspects)):
+            paying = []
+            with suppress(*REFUSALS):
+                paying = [term for term in suspects if best.loses(rival, term)]
+            if paying == suspects:
+                best, lifted = _Baseline(rival, rng), lifted + suspects
+                break
+            suspects = paying
+    if lifted:
+        yield best.reduction
+    yield written
 
 
-class _Written:
-    """How the model fares with its normal terms left in the density."""
+def _dearness(term: NormalTerm) -> tuple[bool, ...]:
+    m, n = term.rows, term.coordinates
+    return m > n, term.has_free_scale, _LONG_SUM * m > n
+
+
+class _Baseline:
+    """How the model fares while some normal terms are left in the density."""
 
     def __init__(self, reduction: Reduction, rng: np.random.Generator) -> None:
         self.reduction, self._rng, cloud = reduction, rng, reduction.starts.landscape.cloud

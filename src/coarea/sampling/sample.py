@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
 from numbers import Integral, Real
+from threading import Event
 from typing import TYPE_CHECKING, Any, get_args
 
 import jax
@@ -30,7 +31,7 @@ from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
-from coarea.sampling.ridges import reductions
+from coarea.sampling.ridges import REFUSALS, reductions
 from coarea.sampling.strain import strains
 from coarea.sampling.trace import VERSION, build_trace
 
@@ -213,11 +214,13 @@ def run(
             # The second core prepares the rest while the first compiles the sampler.
             pieces = pool.submit(Pieces, reduction, scout_seed)
             recorder = pool.submit(_recorder, target, draws)
-            job = Job(reduction, settings, pieces, warmup, seed, report, draws, keeper)
+            job = Job(reduction, settings, pieces, warmup, seed, report, draws, keeper, Event())
             try:
                 run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
                 break
-            except ModelError as error:  # A lifted normal term may leave too many pieces.
+            except REFUSALS as error:  # A lifted normal term may leave too many pieces.
+                if job.started.is_set():
+                    raise
                 refusal = error
         else:
             raise refusal
