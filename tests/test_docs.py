@@ -36,6 +36,10 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
         ("milk", "meets the four benchmarks"),
         ("trimer", "rigid rods: E[c²] = 0.32"),
         ("fixman", "matters here"),
+        ("butane", "The profile is within 0.0"),
+        ("dimer", "the stretched state 1."),
+        ("r_squared", "Beta(2, 4): 0.6"),
+        ("meters", "The faulty meter is 'hot'"),
     ],
 )
 def test_an_example_prints_and_saves_its_figure(name, printed, tmp_path, monkeypatch, capsys):

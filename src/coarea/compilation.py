@@ -143,13 +143,22 @@ class Rowwise:
     """`function(context, row)` applied to each row of a matrix, with one executable."""
 
     def __init__(
-        self, function: Callable[..., Any], context: Any, width: int, cost: int, batch: int = 64
+        self,
+        function: Callable[..., Any],
+        context: Any,
+        width: int,
+        cost: int,
+        batch: int = 64,
+        in_turn: bool = False,
     ) -> None:
-        """`cost` is about how many numbers one row's result holds."""
+        """`cost` is about how many numbers one row's result holds.
+
+        A long chain of tiny operations compiles and runs faster on rows `in_turn`.
+        """
         self._context = on_cpu(context)
         self._batch = int(np.clip(_BATCH_BYTES // (8 * max(cost, 1)), 1, batch))
         rows = np.zeros((self._batch, width))
-        self._executable = compiled(_mapped(function), self._context, rows)
+        self._executable = compiled(_mapped(function, in_turn), self._context, rows)
 
     def __call__(self, rows: np.ndarray) -> Any:
         count = len(rows)
@@ -162,7 +171,9 @@ class Rowwise:
 
 
 @lru_cache
-def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
+def _mapped(function: Callable[..., Any], in_turn: bool) -> Callable[..., Any]:
+    if in_turn:
+        return lambda context, rows: jax.lax.map(partial(function, context), rows)
     return jax.vmap(function, in_axes=(None, 0))
 
 

@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from coarea.analysis.comparison import Comparison, Run
+from coarea.analysis.statement import Statement
 from coarea.errors import ModelError
+from coarea.model.model import Model, require_model
 from coarea.model.program import element_label
 from coarea.model.quantity import unknown_name
+from coarea.sampling.sample import seed_sequence
 
 try:
     from matplotlib import pyplot
@@ -18,7 +21,7 @@ except ImportError as error:
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from xarray import DataTree
+    from xarray import Dataset, DataTree
 
 # Told apart in grey and by colour-blind readers.
 _COLOURS = {"conditional": "#0072B2", "surface": "#D55E00"}
@@ -128,6 +131,62 @@ def level_set(
         ax.set_aspect("equal")
     if ax.name == "3d":
         ax.locator_params(nbins=4)
+    return ax
+
+
+def profile(result: "Dataset", *, ax: "Axes | None" = None, **style: Any) -> "Axes":
+    """What `free_energy` returns: a curve with a band of two standard errors, or contours.
+
+    `style` goes to matplotlib's `plot` or `contourf`.
+    """
+    if "free_energy_se" not in getattr(result, "data_vars", ()):
+        raise ModelError(
+            f"This plot takes what `free_energy` returns, not {type(result).__name__}."
+        )
+    dims = list(map(str, result["free_energy"].dims))
+    result, ax = result.sortby(dims), _axes(ax)
+    energy, grid = np.ma.masked_invalid(result["free_energy"].values), [result[x] for x in dims]
+    ax.set_xlabel(dims[0], parse_math=False)
+    if len(dims) == 2:
+        style.setdefault("levels", 12)
+        contours = ax.contourf(*grid, energy.T, **style)
+        ax.figure.colorbar(contours, ax=ax, label="free energy")
+        ax.set_ylabel(dims[1], parse_math=False)
+        return ax
+    style.setdefault("marker", ".")
+    (line,) = ax.plot(grid[0], energy, **style)
+    band = 2 * result["free_energy_se"].values
+    ax.fill_between(grid[0], energy - band, energy + band, color=line.get_color(), alpha=0.25, lw=0)
+    ax.set_ylabel("free energy")
+    return ax
+
+
+def prior(
+    model: Model, name: str | None = None, *, seed: int | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The prior that a scalar was asked to have, the one it had, and the one it ends up with.
+
+    `name` is that of a `set_prior` or of a soft constraint; the default is the last. The two
+    priors are sampled for this, and one that is improper is left out.
+    """
+    require_model(model, "plots.prior")
+    statement = Statement.of(model, name)
+    before, after = statement.draws(seed_sequence(seed))
+    shown = np.quantile(np.append(statement.wanted, after), [0.002, 0.998])
+    if before is not None:
+        # The old prior may be far wider than the others, which must stay visible.
+        reach = shown + 1.5 * np.ptp(shown) * np.array([-1, 1])
+        shown = np.append(shown, np.clip(np.quantile(before, [0.01, 0.99]), *reach))
+    edges, ax = np.linspace(shown.min(), shown.max(), 61), _axes(ax)
+    for label, draws, colour in (("had", before, "0.45"), ("ends up with", after, "#0072B2")):
+        if draws is not None:
+            density = np.histogram(draws, edges)[0] / np.diff(edges) / len(draws)
+            ax.stairs(density, edges, color=colour, fill=True, alpha=0.35, label=label)
+    places = np.linspace(edges[0], edges[-1], 401)[1:-1]
+    ax.plot(places, statement.density(places), "--", color="#D55E00", label="asked for")
+    ax.set_xlabel(statement.name, parse_math=False)
+    ax.set_ylabel("prior density")
+    ax.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), fontsize="small")
     return ax
 
 

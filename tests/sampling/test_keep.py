@@ -157,18 +157,34 @@ def test_redundant_rows_with_keep():
         coarea.sample(constrained.constrain(lambda p: p["b"].sum(1), 1.0, keep="sigma"))
 
 
+def two_scales():
+    widths = numpyro.sample("sigma", dist.HalfNormal().expand((2,)))
+    numpyro.deterministic("total", numpyro.sample("b", dist.Laplace(0, widths)).sum())
+
+
 @pytest.mark.parametrize(
-    ("model", "options", "message"),
+    ("model", "options", "error", "message"),
     [
-        (effects, {"keep": "tau"}, "'tau'.*Known names: b, sigma"),
-        (effects, {"quantity": lambda p: jnp.exp(p["b"]).sum()}, "not linear in 'b'"),
-        (effects, {"quantity": "sigma"}, "no parameter but those that are kept"),
-        (effects, {"scale": 1, "noise": dist.Cauchy()}, "noise is not the standard normal"),
-        (lambda: effects(family=dist.Laplace), {}, "prior of 'b' is not Gaussian"),
-        (plain, {"keep": "other"}, "'sigma' is not Gaussian"),
+        (effects, {"keep": "tau"}, ModelError, "'tau'.*Known names: b, sigma"),
+        (effects, {"quantity": "sigma"}, coarea.InfeasibleError, "'sigma' has no solution"),
+        (lambda: coarea.from_numpyro(two_scales), {}, ModelError, "not Gaussian.*single scalar"),
     ],
 )
-def test_keep_refuses_elsewhere(model, options, message):
+def test_keep_refuses_elsewhere(model, options, error, message):
     options = {"quantity": "total", "value": 4.0, "keep": "sigma"} | options
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises(error, match=message):
         coarea.sample(model().constrain(**options), seed=1)
+
+
+def test_one_scalar_is_kept_under_a_curved_constraint():
+    def scaled():
+        sigma = numpyro.sample("sigma", dist.LogNormal(-0.5, 0.5))
+        b = numpyro.sample("b", dist.Normal(0, sigma).expand((3,)))
+        numpyro.deterministic("norm", jnp.linalg.norm(b))
+
+    model = coarea.from_numpyro(scaled).constrain("norm", 2.0, keep="sigma")
+    p = posterior(model)
+    assert np.allclose(p["norm"], 2.0)
+    assert_mean(np.log(p["sigma"]), -0.5, -0.2)
+    assert_mean((np.log(p["sigma"]) + 0.5) ** 2, 0.25, 0.15)
+    assert model.settled.laws[0].error < 0.01

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from coarea.analysis.conflict import SIGNIFICANT, log_p_values, with_statements
+from coarea.analysis.conflict import SIGNIFICANT, log_p_values, predict
 from coarea.analysis.maps import Map, Maps
-from coarea.analysis.predictive import Predictive
 from coarea.analysis.report import Report
 from coarea.compilation import one_blas_thread
 from coarea.errors import ImproperError, InfeasibleError, ModelError
@@ -162,11 +161,9 @@ def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:
 
 
 def _conflicts(model: Model, seed: np.random.SeedSequence) -> Iterator[Finding]:
-    """Normal statements on derived quantities count as the soft constraints that they are."""
-    if model.program.unclassified or not (model := with_statements(model)).constraints:
-        return
     try:
-        predictive = Predictive(model, seed)
+        if model.program.unclassified or not (predictive := predict(model, seed)):
+            return
         is_dear = not predictive.has_proper_prior and predictive.landscape.probe.size > _MAX_FITTED
         if is_dear or not predictive.tested.any():
             return

@@ -95,13 +95,11 @@ def conflict(model: Model, *, seed: int | None = None) -> Conflict:
         `constraints` has each one's p-value, alone and given the others.
     """
     require_model(model, "conflict")
-    model = with_statements(model)
-    if not model.constraints:
-        raise ModelError(
-            "There is nothing to test: the model has no constraint. Add one with `constrain`."
-        )
     with one_blas_thread():
-        predictive = Predictive(model, seed_sequence(seed))
+        if (predictive := predict(model, seed_sequence(seed))) is None:
+            raise ModelError(
+                "There is nothing to test: the model has no constraint. Add one with `constrain`."
+            )
         reference, notes = predictive.draw(predictive.given), _on_reference(predictive)
         overall, alone = log_p_values(predictive, reference)
         others = dict.fromkeys(alone, np.nan)
@@ -133,12 +131,17 @@ def conflict(model: Model, *, seed: int | None = None) -> Conflict:
     return Conflict(float(evidence[0]), float(evidence[1]), overall, verdicts, tuple(notes))
 
 
-def with_statements(model: Model) -> Model:
-    """With each normal statement on a derived quantity as the soft constraint that it is."""
+def predict(model: Model, seed: np.random.SeedSequence) -> Predictive | None:
+    """For the constraints, if there are any.
+
+    A normal statement on a derived quantity counts as one, unless the prior needs it to be proper,
+    or parameters in its scale make it a level of a hierarchical prior.
+    """
     statements = model.program.run.types.subjects.keys() - model.program.likelihood
-    # A statement with parameters in its scale is a level of a hierarchical prior.
     terms = [x for x in normal_terms(model) if x.name in statements and not x.has_free_scale]
-    return restated(model, terms) if terms else model
+    if terms and (predictive := Predictive(restated(model, terms), seed)).has_proper_prior:
+        return predictive
+    return Predictive(model, seed) if model.constraints else None
 
 
 def log_p_values(predictive: Predictive, reference: Sample) -> tuple[float, dict[str, float]]:

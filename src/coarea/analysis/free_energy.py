@@ -181,7 +181,7 @@ def _place(model: Model, constraint: Constraint, axes: Axes) -> Traced:
 
 
 def _plain_draws(model: Model, place: Traced, seed: np.random.SeedSequence) -> np.ndarray | None:
-    count = affordable_draws(model, 2e6, 500, 10_000)
+    count = affordable_draws(model, 2e6, 1000, 10_000)
     with suppress(ImproperError):
         draws, problems = draws_of(model, lambda _, values: place(values), count, seed)
         if not any(problem.startswith(("R-hat", "Chain")) for problem in problems):

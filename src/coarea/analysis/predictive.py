@@ -21,8 +21,8 @@ from coarea.reduction.landscape import Landscape
 from coarea.reduction.lifting import Method
 from coarea.reduction.reduce import reduce
 
-# In units of a row's size: the scale that stands for rigid, and the one that frees a row.
-_RIGID, _FREE = 1e-9, 1e6
+# In units of a row's size, the scale that frees it.
+_FREE = 1e6
 _WORK, _MAX_NUMBERS = 1.5e6, 1e6
 
 
@@ -58,6 +58,9 @@ class Predictive:
         slopes = np.asarray(landscape.survey.jacobians[:4])
         self.sizes = row_sizes(slopes)
         self._slopes = slopes / self.sizes[:, None]
+        tightness = np.median(landscape.survey.scales, axis=0) / self.sizes
+        self.rigid_scales = 0.01 * tightness[landscape.soft].min(initial=0.01) * self.sizes
+        """So much tighter than any soft row that they can stand for rigid."""
         independent = choose_rows(slopes, slopes, landscape.rigid).kept
         self.used = np.isin(np.arange(len(self.sizes)), [*independent, *landscape.soft])
         """Rigid rows that repeat others add nothing."""
@@ -82,7 +85,7 @@ class Predictive:
                 given, 0.0, np.minimum(np.inf if slack is None else slack, _FREE * self.sizes)
             )
             rigid = self.landscape.rigid
-            slack[rigid] = np.maximum(slack[rigid], _RIGID * self.sizes[rigid])
+            slack[rigid] = np.where(given, self.rigid_scales, slack)[rigid]
             constraints = tuple(filter(None, (self._widened(c, slack) for c in model.constraints)))
 
         def recorded(free: Values, values: Values) -> jax.Array:

@@ -66,11 +66,8 @@ def _misfits(
     predictive: Predictive, sample: Sample, rows: np.ndarray, values: np.ndarray, tested: np.ndarray
 ) -> np.ndarray:
     """In scales. A replicate's fit starts from its own parameters, and the observed from many."""
-    landscape, sizes = predictive.landscape, predictive.sizes[rows]
-    scales = np.median(sample.scales[:, rows], axis=0)
-    scales = np.where(
-        scales > 0, scales, 0.01 * sizes * np.min((scales / sizes)[scales > 0], initial=1)
-    )
+    landscape, scales = predictive.landscape, np.median(sample.scales[:, rows], axis=0)
+    scales = np.where(scales > 0, scales, predictive.rigid_scales[rows])
     linearise, widths = landscape.probe.linearise(np.flatnonzero(rows)), sample.points.std(axis=0)
 
     def fit(points: np.ndarray, levels: np.ndarray | None, iterations: int) -> np.ndarray:

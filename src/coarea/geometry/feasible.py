@@ -109,7 +109,9 @@ def pseudo_solve(
         grams = map(SparseGram, rows.matrices(), np.broadcast_to(damping, len(rows)))
         return np.stack([gram.pseudo_solve(x) for gram, x in zip(grams, columns, strict=True)])
     m, n = rows.shape[1:]
-    ridge = np.reshape(damping, (-1, 1, 1)) * np.eye(min(m, n))
+    gram = rows @ rows.mT if m <= n else rows.mT @ rows
+    # Beside long rows the damping alone would be rounded away.
+    gram = gram + (np.reshape(damping, (-1, 1, 1)) + 1e-15 * gram) * np.eye(min(m, n))
     if m <= n:
-        return rows.mT @ np.linalg.solve(rows @ rows.mT + ridge, columns)
-    return np.linalg.solve(rows.mT @ rows + ridge, rows.mT @ columns)
+        return rows.mT @ np.linalg.solve(gram, columns)
+    return np.linalg.solve(gram, rows.mT @ columns)

@@ -26,9 +26,9 @@ from coarea.reduction.solvers import choose_solver
 from coarea.reduction.starts import Starts
 from coarea.sampling.audition import far_apart
 
-_LEVELS, _TRIES = 64, 32
+_LEVELS, _TRIES = 256, 32
 _MAX_BRANCHES, _MERGING = 16, 0.05
-_STARTS_PER_BRANCH, _NEWTON_STEPS = 8, 24
+_STARTS_PER_BRANCH, _NEWTON_STEPS = (2, 4, 8, 32), 20
 
 
 class Square:
@@ -123,7 +123,7 @@ class Square:
         order, size = far_apart(roots / scale), len(scale)
         firsts = np.array([x[0, self._inside] for x in self._roots if len(x)])
         counts = np.array([len(x) for x in self._roots if len(x)])
-        for count in _STARTS_PER_BRANCH * self.n_branches * np.array([1, 4]):
+        for count in self.n_branches * np.array(_STARTS_PER_BRANCH):
             branches = _Branches(
                 self._density,
                 self._points[0],
@@ -132,7 +132,7 @@ class Square:
                 scale,
             )
             found = Rowwise(_Branches.others, branches, size, count)(firsts)[1].sum(axis=1)
-            if np.mean(1 + found < counts) < 0.02:
+            if np.all(1 + found >= counts):
                 return branches
         raise ModelError(
             f"The inverse branches of {name!r} cannot all be followed. Choose one with bounds."

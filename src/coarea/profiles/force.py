@@ -73,7 +73,7 @@ class Force:
 
     def _rowwise(self, target: ReducedTarget) -> Rowwise:
         field = self._field._replace(target=target)
-        return Rowwise(_local_force, field, 3 * target.size, field.probes.size, batch=512)
+        return Rowwise(_local_force, field, 3 * target.size, target.size, batch=128, in_turn=True)
 
 
 def _local_force(field: _Field, row: Array) -> Array:

@@ -12,11 +12,12 @@ from coarea.compilation import cores
 from coarea.errors import CoareaError, InfeasibleError, ModelError
 from coarea.geometry.metric import Metric
 from coarea.mcmc.chain import STATS, Chain, Chunk, Kernel, Settings, State, recall_strays
+from coarea.mcmc.jumps import Atlas
 from coarea.mcmc.rattle import Outcome
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
 from coarea.profiles.force import Force
-from coarea.profiles.plain import CHAINS, WARMUP, batch_means
+from coarea.profiles.plain import CHAINS, batch_means, disagreement
 from coarea.reduction.reduce import Reduction, reduce_in_place
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.paths import Paths
@@ -25,7 +26,9 @@ from coarea.sampling.remote import run_chain
 
 _SETTINGS = Settings(0.85, 8)
 # Chains that come from a level nearby need less.
-_REWARM = 60
+_WARMUP, _REWARM = 250, 60
+# Chains that mix stay below this disagreement 199 times in 200.
+_AGREEING = 1.85
 _PILOT, _COUNTED = 128, 128
 # A piece with this many of the counted draws would hardly be missed at a level close by.
 _CONSPICUOUS = 7
@@ -108,11 +111,20 @@ class Levels:
             kernel = Kernel(target, target.size, _SETTINGS)
             force, pieces = rest.result()
         self._is_compiled = True
-        atlas, starts = pieces.prepare(_SETTINGS, CHAINS)
-        kernel = kernel.with_atlas(atlas)
-        chains = [Chain(kernel, x, reduction.scale, seed.spawn(1)[0]) for x in starts]
         base = _Base(reduction, force)
-        return self._average(base, target, chains, WARMUP, atlas is not None, rng)
+
+        def average(starts: np.ndarray, atlas: Atlas | None) -> Level:
+            own = kernel.with_atlas(atlas)
+            chains = [Chain(own, x, reduction.scale, seed.spawn(1)[0]) for x in starts]
+            return self._average(base, target, chains, _WARMUP, atlas is not None, rng)
+
+        # Most valleys are ones that chains go round, or that leave the mean force as it is.
+        if (starts := pieces.across_valleys(CHAINS)) is not None:
+            level = average(starts, None)
+            if disagreement(level.forces) < _AGREEING:
+                return level
+        atlas, starts = pieces.prepare(_SETTINGS, CHAINS)
+        return average(starts, atlas)
 
     def _carry(
         self, model: Model, neighbour: Level, seed: np.random.SeedSequence, rng: np.random.Generator

@@ -12,7 +12,7 @@ from coarea.sampling.sample import run
 
 CHAINS, STRETCHES = 4, 5
 BATCHES = CHAINS * STRETCHES
-WARMUP = 400
+_WARMUP = 400
 _RECORDED = "recorded value"
 
 
@@ -27,7 +27,7 @@ def draws_of(
     model = with_derived(model, _RECORDED, function)
     model = replace(model, program=replace(model.program, generate=None))
     draws = Draws(model.program, CHAINS, count, var_names=[_RECORDED])
-    _, problems = run(model, draws, WARMUP, seed, method=method)
+    _, problems = run(model, draws, _WARMUP, seed, method=method)
     return draws.values[_RECORDED].reshape(CHAINS * count, -1), problems
 
 

@@ -35,9 +35,10 @@ class Paths:
         """Whether soft rows outnumber the coordinates, and have no level set to walk along."""
         shaping = np.union1d(landscape.rigid, landscape.soft) if is_tall else landscape.binding
         self.involved = np.flatnonzero(involved_columns(landscape.survey.jacobians[:, shaping]))
-        self.is_small = len(self.involved) - len(rows) <= MAX_CURVED_DIMENSION
+        valley, dimension = _VALLEY + np.sqrt(probe.size), len(self.involved) - len(rows)
+        self.is_small = dimension <= MAX_CURVED_DIMENSION and not self._is_crowded(starts, valley)
         # In many dimensions a straight walk meets valleys that a chain would go round.
-        self._valley = _VALLEY + np.sqrt(landscape.probe.size) if self.is_small else np.inf
+        self._valley = valley if self.is_small else np.inf
 
         self._windows = None
         if (is_curved := ~np.isin(rows, landscape.linear)).any() and probe.has_sparse_pattern:
@@ -45,6 +46,16 @@ class Paths:
             places = [np.flatnonzero(kind) for kind in kinds if kind.any()]
             pattern = probe.pattern[rows]  # type: ignore[index]
             self._windows = Windows(self._linearise, pattern, places, self._scale)
+
+    def _is_crowded(self, starts: Starts, valley: float) -> bool:
+        """Whether the other coordinates make valleys too, as the particles of a solvent do."""
+        if not 0 < len(self.involved) < self._landscape.probe.size - MAX_CURVED_DIMENSION:
+            return False
+        points = starts.points[:32]
+        change = np.roll(points, 1, axis=0) - points
+        change[:, self.involved] = 0
+        start, middle, end = (self.height(points + share * change) for share in (0, 0.5, 1))
+        return bool(np.mean(middle < np.minimum(start, end) - valley) > 0.1)
 
     def connect(
         self, points: np.ndarray, groups: np.ndarray | None = None, only_gaps: bool = False

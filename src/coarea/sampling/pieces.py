@@ -59,6 +59,14 @@ class Pieces:
         draws = [landscape.rng.choice(pieces[index].draws) for index in chosen]
         return atlas, self._scouts.whole(np.stack(draws))
 
+    def across_valleys(self, chains: int) -> np.ndarray | None:
+        """Starts on the highest peaks, if there are several and no gap divides them."""
+        peaks = self._points[np.unique(self._peaks)]
+        if len(peaks) == 1 or self._paths.connect(self._points, self._peaks, only_gaps=True).std():
+            return None
+        highest = peaks[np.argsort(-self._paths.height(peaks))]
+        return self._reduction.positions(highest[np.arange(chains) % len(peaks)])
+
     @np.errstate(all="ignore")
     def bridge_bottlenecks(self, draws: list[np.ndarray], scale: np.ndarray) -> Atlas | None:
         """Jumps along a small connected set, if these chains were slow to get round it."""
