@@ -3,7 +3,7 @@
 python -m benchmarks.against_umbrella [problem ...]
 
 The error is the root mean square, over the grid, of a centred profile's sd between seeds. That
-forgives the umbrella's bins their bias. Its time for coarea's error follows from error² ∝ 1 / draws.
+forgives the umbrella's bins their bias. Its time to coarea's error follows from error² ∝ 1 / draws.
 """
 
 import os

@@ -19,7 +19,7 @@ from coarea.model.quantity import Quantity, finite_array
 from coarea.model.traced import Traced, trace
 from coarea.profiles.anchors import LEAST_SHARE, linked, log_masses, shares, whole_segments
 from coarea.profiles.levels import Level, Levels
-from coarea.profiles.plain import STRETCHES, affordable_draws, draws_of, standard_error
+from coarea.profiles.plain import CHAINS, STRETCHES, affordable_draws, draws_of, standard_error
 from coarea.profiles.profile import Profile, Survey
 from coarea.profiles.quadrature import Axes
 from coarea.profiles.table import points_of
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 _MAX_NODES = 10_000
 # Draws of each chain times the arithmetic of one step, for the whole grid.
 _WORK = 5e6
+# Plain draws are of no use if this share of their variance lies between the chains.
+_UNMIXED = 0.15
 
 
 def free_energy(
@@ -183,8 +185,9 @@ def _place(model: Model, constraint: Constraint, axes: Axes) -> Traced:
 def _plain_draws(model: Model, place: Traced, seed: np.random.SeedSequence) -> np.ndarray | None:
     count = affordable_draws(model, 2e6, 1000, 10_000)
     with suppress(ImproperError):
-        draws, problems = draws_of(model, lambda _, values: place(values), count, seed)
-        if not any(problem.startswith(("R-hat", "Chain")) for problem in problems):
+        draws, _ = draws_of(model, lambda _, values: place(values), count, seed)
+        ranks = draws.argsort(axis=0).argsort(axis=0).reshape(CHAINS, count, -1)
+        if (ranks.mean(axis=1).var(axis=0) < _UNMIXED * ranks.var(axis=(0, 1))).all():
             return draws
     return None
 

@@ -27,13 +27,14 @@ from coarea.mcmc.integrator import integrator_for
 from coarea.mcmc.jumps import Atlas, jump
 from coarea.mcmc.metric import estimate_metric
 from coarea.mcmc.nuts import Draw, Info, Limits, nuts
+from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target
 from coarea.mcmc.u_turns import MAX_DEPTH
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
 # Early windows only have to find the mass and a rough metric, which short orbits do.
-_EARLY_DEPTH = 6
+_EARLY_DEPTH, BRIEF_DEPTH = 6, 3
 # A step on a curved set can also fail to land, so it pays to keep it shorter.
 _ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9
 _MAX_HALVINGS = 8
@@ -48,6 +49,8 @@ class Settings(NamedTuple):
     max_halvings: Any
     confined: Any = False
     """For exploring one piece of the set."""
+    brief: Any = 0.0
+    """The share of orbits that are cut short: they sample stiff motions for less."""
 
     @classmethod
     def usual(
@@ -102,6 +105,12 @@ class Kernel:
         began = time.perf_counter()
         np.asarray(self(*example)[1])
         self.chunk_seconds = max(_CHUNK_SECONDS, 8 * (time.perf_counter() - began))
+
+    def with_settings(self, settings: Settings) -> "Kernel":
+        """It compiles nothing."""
+        other, (target, _, atlas) = copy(self), self._context
+        other._context = target, on_cpu(settings), atlas
+        return other
 
     def with_atlas(self, atlas: Atlas | None) -> "Kernel":
         return self if atlas is None else Kernel(*self._recipe, atlas)
@@ -230,7 +239,11 @@ def _advance(
         state, rows = carry
         position = jump(target, atlas, phase, state.position, seeds[i])
         step_size = jnp.exp(state.step_size.log_value)
-        draw, info = nuts(integrator, step_size, limits, position, noise[i], seeds[i])
+        is_brief = uniform(seeds[i], -1) < settings.brief
+        own = limits._replace(
+            depth=jnp.minimum(limits.depth, jnp.where(is_brief, BRIEF_DEPTH, MAX_DEPTH))
+        )
+        draw, info = nuts(integrator, step_size, own, position, noise[i], seeds[i])
         tuned = state.step_size.update(info.acceptance_rate, settings.target_accept)
         row = jnp.concatenate([draw.position, draw.acceleration, statistics(draw, info, step_size)])
         rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)

@@ -9,7 +9,13 @@ from scipy.special import logsumexp
 
 from coarea.model.model import Model
 from coarea.model.traced import Traced
-from coarea.profiles.plain import affordable_draws, batch_means, draws_of, perturbed
+from coarea.profiles.plain import (
+    affordable_draws,
+    batch_means,
+    draws_of,
+    perturbed,
+    with_disagreement,
+)
 from coarea.profiles.profile import Profile
 from coarea.profiles.table import gauss_grid, points_of
 from coarea.reduction.laws import tied
@@ -38,7 +44,8 @@ def whole_segments(profile: Profile) -> np.ndarray:
 def shares(profile: Profile, draws: np.ndarray) -> np.ndarray:
     """(segments, columns)."""
     owners = profile.segment_at(draws)
-    return perturbed(batch_means(owners[:, None] == np.arange(profile.segments.max() + 1)))
+    is_in = owners[:, None] == np.arange(profile.segments.max() + 1)
+    return perturbed(with_disagreement(batch_means(is_in)))
 
 
 def linked(

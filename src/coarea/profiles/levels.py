@@ -11,7 +11,16 @@ import numpy as np
 from coarea.compilation import cores
 from coarea.errors import CoareaError, InfeasibleError, ModelError
 from coarea.geometry.metric import Metric
-from coarea.mcmc.chain import STATS, Chain, Chunk, Kernel, Settings, State, recall_strays
+from coarea.mcmc.chain import (
+    BRIEF_DEPTH,
+    STATS,
+    Chain,
+    Chunk,
+    Kernel,
+    Settings,
+    State,
+    recall_strays,
+)
 from coarea.mcmc.jumps import Atlas
 from coarea.mcmc.rattle import Outcome
 from coarea.model.constraint import Constraint
@@ -167,9 +176,16 @@ class Levels:
 
         pilot = run(warmup, _PILOT // CHAINS)
         recall_strays(chains)
-        chunk = run(0, self._draws)
+        # Stiff motions make most of the force's noise, so long orbits are mixed with brief ones.
+        ratio = min(pilot.stats[:, STATS.index("n_steps")].mean() / 2**BRIEF_DEPTH * 1.5, 24)
+        draws = self._draws * max(int(ratio / 2), 1)
+        if draws > self._draws:
+            kernel = chains[0].kernel.with_settings(_SETTINGS._replace(brief=float(1 - 1 / ratio)))
+            for chain in chains:
+                chain.kernel = kernel
+        chunk = run(0, draws)
         forces = base.force(target, pilot.positions, chunk.positions, rng)
-        moves = np.ptp(chunk.positions.reshape(CHAINS, self._draws, -1), axis=1).any(axis=1)
+        moves = np.ptp(chunk.positions.reshape(CHAINS, draws, -1), axis=1).any(axis=1)
         if not np.isfinite(forces).all() or not (moves.all() or target.rank == target.size):
             raise ModelError(f"The level set of {self._constraint.name!r} is not smooth there.")
         pieces = (1, 1)

@@ -57,6 +57,12 @@ def standard_error(columns: np.ndarray) -> np.ndarray:
     return np.linalg.norm(columns - columns[..., :1], axis=-1)
 
 
+def with_disagreement(batches: np.ndarray) -> np.ndarray:
+    """Spread out about their mean, by as much as chains differ beyond what batches show."""
+    mean = batches.mean(axis=0)
+    return mean + disagreement(batches.reshape(BATCHES, -1)) * (batches - mean)
+
+
 def disagreement(batches: np.ndarray) -> float:
     """How many times larger errors are than batches suggest, from how chains differ.
 

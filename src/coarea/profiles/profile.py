@@ -14,7 +14,7 @@ from scipy.spatial import KDTree
 
 from coarea.errors import CoareaError, InfeasibleError
 from coarea.profiles.levels import Level, Levels, Result
-from coarea.profiles.plain import BATCHES, disagreement, perturbed, standard_error
+from coarea.profiles.plain import BATCHES, perturbed, standard_error, with_disagreement
 from coarea.profiles.quadrature import Axes, Edges, integrate, potential
 from coarea.profiles.table import Table, points_of
 
@@ -169,8 +169,7 @@ class Survey:
             raise next((x for x in failures if not isinstance(x, InfeasibleError)), failures[0])
         missing = np.zeros((BATCHES, points.shape[1]))
         batches = np.stack([self._forces.get(tuple(x), missing) for x in points], axis=1)
-        mean, factor = batches.mean(axis=0), disagreement(batches.reshape(BATCHES, -1))
-        forces = perturbed(mean + factor * (batches - mean))
+        forces = perturbed(with_disagreement(batches))
 
         edges = Edges.of(self._axes)
         middles = points[edges.ends].mean(axis=1)
