@@ -65,16 +65,14 @@ def gradient_times(model, path, data):
     empty = stanli.Model(stan_code="parameters { real x; } model { target += x; }")
     density, rng = on_cpu(Density.of(model)), np.random.default_rng(1)
     executable = compiled(gradients, density, np.zeros(density.layout.size), 1)
-    for _ in range(100):
-        point = rng.uniform(-0.5, 0.5, density.layout.size)
-        if np.isfinite(executable(density, point, 1)).all():
+    for attempt in range(100):
+        point = rng.uniform(-1, 1, density.layout.size) * (0.5, 2)[attempt % 2]
+        if np.isfinite([density.log_unconstrained(point), *executable(density, point, 1)]).all():
             break
-    values = {x: np.asarray(value).ravel("F") for x, value in density.values(point).items()}
-    theirs = (
-        stan.unconstrain({x: values[x] for x in model.program.parameters})
-        if (not all(x.elementwise for x in density.layout))
-        else point
-    )
+    theirs = point
+    if not all(parameter.elementwise for parameter in density.layout):
+        values = density.values(point)
+        theirs = stan.unconstrain({x.name: np.ravel(values[x.name], "F") for x in density.layout})
     overhead = seconds_each(lambda: empty.log_prob_grad(point[:1]))
     reference = seconds_each(lambda: stan.log_prob_grad(theirs))
     count = int(np.clip(0.005 / reference, 1, 1000))

@@ -1,13 +1,14 @@
 """Audit a model's constraints and density statements, without fitting it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from coarea.analysis.conflict import SIGNIFICANT, log_p_values, predict
-from coarea.analysis.maps import Map, Maps
+from coarea.analysis.findings import Finding, Kind, describe
+from coarea.analysis.maps import Maps
 from coarea.analysis.report import Report
 from coarea.compilation import one_blas_thread
 from coarea.errors import ImproperError, InfeasibleError, ModelError
@@ -23,35 +24,10 @@ from coarea.sampling.sample import seed_sequence
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Kind = Literal[
-    "linear",
-    "bijection",
-    "many_to_one",
-    "over_identified",
-    "redundant",
-    "singular",
-    "infeasible",
-    "missing_jacobian",
-    "tilted_prior",
-    "improper",
-    "conflict",
-]
-_FAULTS = ("singular", "infeasible", "missing_jacobian", "tilted_prior", "improper", "conflict")
 # A soft constraint whose nearest point is this many scales away is not met in any sense.
 _OUT_OF_REACH = 5.0
 # With flat priors the test for conflict is a fit, which is left to `conflict` on larger models.
 _MAX_FITTED = 100
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: Kind
-    quantity: str
-    message: str
-
-    @property
-    def is_fault(self) -> bool:
-        return self.kind in _FAULTS
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,8 +42,9 @@ class Audit(Report):
     def to_dataframe(self) -> "DataFrame":
         from pandas import DataFrame
 
-        rows = [(x.quantity, x.kind, x.is_fault, x.message) for x in self.findings]
-        return DataFrame(rows, columns=["quantity", "kind", "fault", "message"])
+        rows = [(x.quantity, x.kind, x.is_fault, x.source, x.message) for x in self.findings]
+        table = DataFrame(rows, columns=["quantity", "kind", "fault", "source", "message"])
+        return table if any(x.source for x in self.findings) else table.drop(columns="source")
 
     def _table(self) -> "DataFrame":
         return self.to_dataframe().drop(columns="message").set_index("quantity")
@@ -96,7 +73,7 @@ def check(model: Model, *, seed: int | None = None) -> Audit:
         maps = Maps(model, landscape, starts)
         faulty = {x.quantity for x in findings if x.kind == "infeasible"}
         for one in maps:
-            findings += _describe(one, one.name in faulty)
+            findings += describe(one, maps, model.program.sources, one.name in faulty)
         findings += _shared_redundancy(maps, starts, findings)
         if starts is not None and not faulty:
             findings += _conflicts(model, sequence)
@@ -176,7 +153,7 @@ def _conflicts(model: Model, seed: np.random.SeedSequence) -> Iterator[Finding]:
         culprits = {", ".join(logs): overall}
     source = "prior" if predictive.has_proper_prior else "rest of the model"
     for name, log in culprits.items():
-        yield Finding(
+        finding = Finding(
             "conflict",
             name,
             f"The {source} does not expect the value of {name!r}: p = {np.exp(log):.2g}. As "
@@ -184,62 +161,8 @@ def _conflicts(model: Model, seed: np.random.SeedSequence) -> Iterator[Finding]:
             "well. Check the value and the scale, and see `conflict`. To have the statement "
             "replace what the prior says of the quantity, use `set_prior`.",
         )
-
-
-def _describe(one: Map, is_infeasible: bool) -> Iterator[Finding]:
-    name, m, n = one.name, one.n_outputs, one.n_inputs
-    shape = f"{name!r} maps {n} number{'s' * (n != 1)} ({', '.join(one.inputs)}) to {m}"
-
-    def finding(kind: Kind, fact: str, *meanings: tuple[str, str]) -> Finding:
-        lines = [f"  {meaning}: {code}" for meaning, code in [*meanings, *one.readings]]
-        opening = f"{fact} {one.as_written} You may have meant:"
-        return Finding(kind, name, "\n".join([opening, *lines]))
-
-    if one.is_linear:
-        yield finding(
-            "linear",
-            f"{name!r} is linear in the parameters, so ½ log det G is constant, both measures "
-            "agree, and no adjustment changes anything.",
-        )
-    if m > n and (one.is_soft or is_infeasible):
-        yield finding(
-            "over_identified",
-            f"{shape}: more equations than parameters. That is a valid likelihood at any positive "
-            "scale, but there is in general no rigid limit, and no Jacobian or Gram term.",
-        )
-    elif one.rank < m and not is_infeasible:
-        effect = "Each still counts as evidence" if one.is_soft else "The others can stay"
-        yield finding(
-            "redundant",
-            f"{name!r} has {m} equations, of which {one.rank} are independent. {effect}.",
-        )
-
-    if one.is_injective:
-        prior = {
-            "none": "",
-            "jacobian": " Its Jacobian is in the density already.",
-            "other": " Its inputs have a prior of their own, so no Jacobian is due.",
-        }[one.other_prior]
-        yield finding("bijection", f"{shape}, one to one.{prior} {one.variation}")
-        if one.is_soft and one.other_prior == "none" and not (one.is_linear or one.is_surface):
-            yield finding(
-                "missing_jacobian",
-                f"{shape}, one to one, and nothing else gives those a prior. Without the term "
-                f"log abs det J, {name!r} does not have the distribution that is stated for it. "
-                f"{one.variation}",
-                (f"{name!r} has that distribution", one.jacobian_line),
-            )
-    elif one.rank < n:
-        yield finding(
-            "many_to_one",
-            f"{shape}, many to one, so it has no Jacobian determinant. {one.variation}",
-        )
-    elif m == n:
-        yield finding(
-            "many_to_one",
-            f"{shape}, with several inverse branches, so a Jacobian alone would not give it a "
-            f"stated distribution. {one.variation}",
-        )
+        # The constraint that a Stan statement stands for is named by its place.
+        yield replace(finding, source=name) if name in model.program.sources.values() else finding
 
 
 def _shared_redundancy(maps: Maps, starts: Starts | None, findings: list[Finding]) -> list[Finding]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from coarea.analysis.jacobians import Change, Changes
 from coarea.compilation import Rowwise
 from coarea.geometry.feasible import descend
 from coarea.geometry.gram import Dense
@@ -33,9 +33,12 @@ class Map:
     rank: int
     is_linear: bool
     is_injective: bool
-    other_prior: Literal["none", "jacobian", "other"]
     gram_sd: float
     """Of ½ log det G, over dispersed points."""
+    source: str
+    """Where a statement is written, if that is known."""
+    change: Change | None = None
+    """The change of variables that it is, or is a part of."""
 
     @property
     def name(self) -> str:
@@ -92,6 +95,8 @@ class Map:
     def jacobian_line(self) -> str:
         if not self.is_statement:
             return self._line(', measure="surface"')
+        if self.source:
+            return "target += log(abs(determinant(J)));  // J holds the map's derivatives"
         arguments = self.inputs[0] if len(self.inputs) == 1 else f"({', '.join(self.inputs)})"
         return f'numpyro.factor("jacobian", coarea.log_jacobian(fn)({arguments}))'
 
@@ -126,18 +131,17 @@ class Maps:
 
     def __init__(self, model: Model, landscape: Landscape, starts: Starts | None) -> None:
         self._program = program = model.program
-        self._statements = [
-            name for name in program.run.types.subjects if name not in program.likelihood
-        ]
-        run = program.run.select(lambda run: run._replace(values=run.values | run.subjects))
-        with_subjects = Model(
-            replace(program, run=run, derived=(*program.derived, *self._statements))
+        subjects = [name for name in program.run.types.subjects if name not in program.likelihood]
+        # A statement may have the name of a variable, and still differ from it in shape or order.
+        keys = {name: f"subject of {name}" for name in subjects}
+        run = program.run.select(
+            lambda run: run._replace(values=run.values | {keys[x]: run.subjects[x] for x in keys})
         )
-        for name in self._statements:
-            with_subjects = with_subjects.constrain(name, scale=1.0)
-        self._model = replace(
-            with_subjects, constraints=model.constraints + with_subjects.constraints
-        )
+        stated = Model(replace(program, run=run, derived=(*program.derived, *keys.values())))
+        for name, key in keys.items():
+            stated = stated.constrain(key, scale=1.0, name=name)
+        self._statements = stated.constraints
+        self._model = replace(stated, constraints=model.constraints + stated.constraints)
         self._density = Density.of(self._model)
         self._probe = Probe(self._density, dense=True)
         self._scale = landscape.cloud.scale
@@ -150,8 +154,15 @@ class Maps:
             "the model",
         )
         self._between = Rowwise(_gaps_between, (self._density, inverse), 2 * size, size)
-        self._terms = Rowwise(Density.log_terms, self._density, size, size)
         self._maps = [self._measure(c) for c in self._model.constraints]
+        if any(one.is_statement or one.is_injective for one in self._maps):
+            for change in Changes(program, self._probe, self._scattered).find(
+                [self._density.rows_of(one.constraint) for one in self._maps],
+                [one.is_statement for one in self._maps],
+                self._is_injective,
+            ):
+                for member in change.members:
+                    self._maps[member] = replace(self._maps[member], change=change)
 
     def __iter__(self) -> Iterator[Map]:
         return iter(self._maps)
@@ -161,7 +172,7 @@ class Maps:
         return points[finite] if finite.any() else points
 
     def _measure(self, constraint: Constraint) -> Map:
-        layout, is_statement = self._program.layout, constraint.name in self._statements
+        layout, is_statement = self._program.layout, constraint in self._statements
         rows = self._density.rows_of(constraint)
         points = self._scattered if is_statement else self._on_set
         linearise = self._probe.linearise(rows)
@@ -188,8 +199,8 @@ class Maps:
             independent.rank,
             self._is_linear(rows),
             is_square and self._is_injective(rows, involved),
-            self._other_prior(constraint, inputs, involved, gram) if is_square else "other",
             float(np.std(gram(points))),
+            self._program.sources.get(constraint.name, "") if is_statement else "",
         )
 
     def _is_linear(self, rows: np.ndarray) -> bool:
@@ -208,39 +219,21 @@ class Maps:
         points, linearise = self._scattered, self._probe.linearise(rows)
         gaps, jacobians = linearise(points)
         signs = np.linalg.slogdet(jacobians[:, :, involved])[0]
-        if signs.min() < 0 < signs.max():
+        # The other inputs are held, so their values may decide the sign.
+        is_partial = jacobians[:, :, ~involved].any()
+        if not signs.any() or (signs.min() < 0 < signs.max() and not is_partial):
             return False
         for point, level in zip(points[:3], gaps[:3], strict=True):
 
             def shifted(x: np.ndarray, level: np.ndarray = level) -> tuple[np.ndarray, np.ndarray]:
                 gaps, jacobians = linearise(x)
-                return gaps - level, jacobians
+                return gaps - level, jacobians * involved
 
-            found = descend(shifted, points, self._scale)
+            found = descend(shifted, np.where(involved, points, point), self._scale)
             distances = np.abs(found.points[found.feasible] - point) / self._scale
             if distances[:, involved].max(initial=0) > 1e-2:
                 return False
         return True
-
-    def _other_prior(
-        self, constraint: Constraint, inputs: tuple[str, ...], involved: np.ndarray, gram: Rowwise
-    ) -> Literal["none", "jacobian", "other"]:
-        """Vary the inputs alone, and watch the terms that could be a prior on them."""
-        program, everything = self._program, self._model.program
-        rivals = [c for c in self._model.constraints if c is not constraint]
-        if program.proper & set(inputs) or any(
-            everything.parameters_behind(c.quantity.reads()) & set(inputs) for c in rivals
-        ):
-            return "other"
-        points = np.where(involved, self._scattered[:16], self._scattered[0])
-        terms, _ = self._terms(points)
-        ignored = (
-            program.likelihood | set(self._statements) | (set(program.parameters) - set(inputs))
-        )
-        prior = sum((x for name, x in terms.items() if name not in ignored), np.zeros(len(points)))
-        if np.ptp(prior) < 1e-9:
-            return "none"
-        return "jacobian" if np.ptp(prior - gram(points)) < 1e-6 else "other"
 
 
 def _half_log_gram(context: tuple[Surface, Density], point: Array) -> Array:

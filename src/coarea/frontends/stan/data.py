@@ -86,4 +86,7 @@ def _numbers(given: Any, name: str) -> np.ndarray:
             if not (isinstance(item, Real) or (isinstance(item, str) and item.lower() in _SPELLED)):
                 shown = "null" if item is None else repr(item)[:40]
                 raise StanError(f"{name!r} must hold numbers, but it has {shown}.")
-    return array.astype(float)
+    try:
+        return array.astype(float)
+    except OverflowError:
+        raise StanError(f"{name!r} has a number that is too large.") from None

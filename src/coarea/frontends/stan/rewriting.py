@@ -1,6 +1,8 @@
 """Edit a program so that stanli's result can be compared. Its lines keep their numbers."""
 
+import re
 from collections.abc import Iterator
+from importlib.resources import files
 
 from coarea.frontends.stan import types
 from coarea.frontends.stan.language.source import Source
@@ -8,8 +10,6 @@ from coarea.frontends.stan.language.syntax import Node, branches, parts, root_na
 from coarea.frontends.stan.library.odes import SOLVERS
 
 Edit = tuple[int, int, str]
-_ADDER = "coarea_jacobian_lp"
-_ADDED_TYPES = ("real", "vector", "row_vector", "matrix", "array[] real")
 _PRECISE = ", 1e-10, 1e-13, 100000"
 
 
@@ -19,16 +19,24 @@ def precise(source: Source, program: Node) -> Source:
 
 
 def comparable(source: Source, program: Node) -> Source:
-    """Precise, in coordinates that coarea knows, and without `jacobian +=`, which stanli lacks."""
-    edits = [*_tolerances(program), *_plain_types(source, program), *_jacobians(program)]
+    """Precise, in coordinates that coarea knows, and with stand-ins for what stanli lacks."""
+    stand_ins = _stand_ins()
+    edits = [*_tolerances(program), *_plain_types(source, program), *_prints(program)]
+    edits += [*_jacobians(program), *_renamed_calls(program, stand_ins)]
+    if used := sorted(
+        {name for *_, text in edits for name in re.findall(r"\w+", text)} & stand_ins.keys()
+    ):
+        edits.append(_definitions(program, " ".join(stand_ins[name] for name in used)))
     return _edited(source, edits)
 
 
 def _edited(source: Source, edits: list[Edit]) -> Source:
-    text = source.text
-    for start, end, new in sorted(edits, reverse=True):
-        text = text[:start] + new + "\n" * text[start:end].count("\n") + text[end:]
-    return Source(tuple(text.split("\n")), source.origins)
+    text, pieces, done = source.text, [], 0
+    for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
+        if start >= done:  # Otherwise it lies within a part that was replaced.
+            pieces += [text[done:start], new, "\n" * text.count("\n", start, end)]
+            done = end
+    return Source(tuple("".join([*pieces, text[done:]]).split("\n")), source.origins)
 
 
 def _tolerances(program: Node) -> Iterator[Edit]:
@@ -61,6 +69,13 @@ def _plain_types(source: Source, program: Node) -> Iterator[Edit]:
                 yield end, end, f", {size}"
 
 
+def _prints(program: Node) -> Iterator[Edit]:
+    """stanli would write to the process's output."""
+    for statement in program.find_data("effect"):
+        if parts(parts(statement)[0])[0] == "print":
+            yield statement.meta.start_pos, statement.meta.end_pos, "{}"
+
+
 def _jacobians(program: Node) -> Iterator[Edit]:
     increments = [
         x for x in program.find_data("assignment") if root_name(parts(x)[0]) == "jacobian"
@@ -68,15 +83,35 @@ def _jacobians(program: Node) -> Iterator[Edit]:
     if not increments or any(parts(x)[0] == "jacobian" for x in program.find_data("declared")):
         return
     for node in increments:
-        yield node.meta.start_pos, parts(node)[1].meta.end_pos, f"{_ADDER}("
-        yield node.meta.end_pos - 1, node.meta.end_pos - 1, ")"
+        yield (
+            node.meta.start_pos,
+            parts(node)[1].meta.end_pos,
+            "{ real coarea_zero = coarea_jacobian_lp(",
+        )
+        yield node.meta.end_pos - 1, node.meta.end_pos, "); }"
     defined = {parts(x)[1] for x in program.find_data("function")}
     for name in program.scan_values(lambda x: isinstance(x, str) and x in defined):
         if name.endswith("_jacobian"):
             yield name.end_pos, name.end_pos, "_lp"
-    adders = " ".join(f"void {_ADDER}({x} x) {{ target += x; }}" for x in _ADDED_TYPES)
+
+
+def _renamed_calls(program: Node, stand_ins: dict[str, str]) -> Iterator[Edit]:
+    defined = {parts(x)[1] for x in program.find_data("function")}
+    for name, arguments in map(parts, program.find_data("call")):
+        is_native = name in defined or (name == "log_mix" and len(parts(arguments)) == 3)
+        if f"coarea_{name}" in stand_ins and not is_native:
+            yield name.start_pos, name.end_pos, f"coarea_{name}"
+
+
+def _stand_ins() -> dict[str, str]:
+    """Each on one line, by name."""
+    text = re.sub(r"//.*", "", (files(__package__) / "stand_ins.stan").read_text("utf-8"))
+    paragraphs = (" ".join(paragraph.split()) for paragraph in text.split("\n\n"))
+    return {re.findall(r"coarea_\w+", x)[0]: x for x in paragraphs if x}
+
+
+def _definitions(program: Node, code: str) -> Edit:
     if functions := sections(program).get("functions"):
-        yield functions.meta.end_pos - 1, functions.meta.end_pos - 1, adders
-    else:
-        start = branches(program)[0].meta.start_pos
-        yield start, start, f"functions {{ {adders} }} "
+        return functions.meta.end_pos - 1, functions.meta.end_pos - 1, code
+    start = branches(program)[0].meta.start_pos
+    return start, start, f"functions {{ {code} }} "

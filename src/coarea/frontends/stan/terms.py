@@ -35,7 +35,6 @@ class Terms:
     likelihood: set[str] = field(default_factory=set)
     unclassified: set[str] = field(default_factory=set)
     proper: set[str] = field(default_factory=set)
-    adjustments: set[str] = field(default_factory=set)
 
     def gather(self, ledger: list[Entry]) -> None:
         statements: dict[Any, list[Entry]] = {}
@@ -45,6 +44,8 @@ class Terms:
             statements.setdefault((id(entry.node), entry.role, about), []).append(entry)
         for entries in statements.values():
             term = _gathered(entries, [entry.term for entry in entries])
+            if not term.size:
+                continue
             if entries[0].role == "density":
                 self._density(entries, term)
             elif not (isinstance(term, np.ndarray) and np.isfinite(term).all()):
@@ -52,14 +53,18 @@ class Terms:
 
     def _increment(self, entries: list[Entry], term: Any) -> None:
         first = entries[0]
-        name = self._add(f"{first.label or first.role} (line {self._line(first)})", first, term)
-        calls = [x for x in first.node.find_data("call") if DENSITY_CALL.fullmatch(parts(x)[0])]
+        calls = [
+            x
+            for x in (first.written or first.node).find_data("call")
+            if DENSITY_CALL.fullmatch(parts(x)[0])
+        ]
         subjects = {root_name(parts(parts(call)[1])[0]) for call in calls}
+        # `check` takes a term called "target" or "jacobian" for a hand-written adjustment.
+        kind = first.label or ("densities" if calls else first.role)
+        name = self._add(f"{kind} (line {self._line(first)})", first, term)
         if first.role == "target" and any(entry.saw_data for entry in entries):
             is_mixture = subjects and all(map(self._is_observed, subjects))
             (self.likelihood if is_mixture else self.unclassified).add(name)
-        if first.role != "guard" and not calls:
-            self.adjustments.add(name)
 
     def _is_observed(self, name: str | None) -> bool:
         store = self.variables.get(name or "")

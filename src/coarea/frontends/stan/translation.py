@@ -1,6 +1,7 @@
 """A Stan program with its data, as a `Model`."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,7 +29,9 @@ from coarea.model.program import Arrays, Evaluation, Layout, Parameter, Program,
 from coarea.model.traced import trace
 
 _TOLERANCE = 1e-6
-_ODE_TOLERANCE = 1e-3
+# Stan only approximates the slopes of solvers and of distribution functions.
+_APPROXIMATED = re.compile(r"ode_|_ode|cdf|probit|skew_normal|exp_mod|gamma_[pq]|\bT\s*\[")
+_LOOSE_TOLERANCE = 1e-3
 
 
 class Translation:
@@ -52,7 +55,7 @@ class Translation:
         if (rewritten := comparable(source, tree)).text != source.text:
             compiled = check_types(rewritten)
         self.reference = Reference(self.name, compiled, self.blocks.data)
-        tolerance = _TOLERANCE if compared is program else _ODE_TOLERANCE
+        tolerance = _LOOSE_TOLERANCE if _APPROXIMATED.search(source.text) else _TOLERANCE
         shared = frozenset(x for x in program.parameters if not self.blocks.types[x].is_structured)
         Comparison(compared, self.reference, self._to_stan, shared).confirm(tolerance)
         generated = self.blocks.declared("generated quantities")

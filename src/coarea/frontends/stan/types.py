@@ -127,6 +127,9 @@ class Type:
             return jnp.zeros(self.shape).at[..., rows, columns].set(entries), free[
                 ..., rows == columns
             ]
+        if self.base == "positive_ordered":
+            # NumPyro's bijector nests two exponentials, which overflow from dispersed starts.
+            return jnp.cumsum(jnp.exp(free), axis=-1), free
         transform = biject_to(STRUCTURED[self.base][1])
         value = transform(free)
         return self._turned(value), transform.log_abs_det_jacobian(free, value)
@@ -142,6 +145,8 @@ class Type:
             return jnp.where(
                 rows == columns, jnp.log(jnp.where(rows == columns, entries, 1)), entries
             )
+        if self.base == "positive_ordered":
+            return jnp.log(jnp.diff(value, prepend=0.0))
         return biject_to(STRUCTURED[self.base][1]).inv(self._turned(value))
 
     def _turned(self, x: Any) -> Any:

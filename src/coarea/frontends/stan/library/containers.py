@@ -11,6 +11,7 @@ from coarea.frontends.stan.library.scalars import log_add_exp
 from coarea.frontends.stan.values import (
     Function,
     StanError,
+    UnsupportedError,
     Value,
     apply,
     constant,
@@ -149,11 +150,9 @@ def _log_mix(weights: Value, *densities: Value) -> Value:
 
         return elementwise(mix, weights.real(), *densities)
 
-    def mix_many(w: Any, x: Any) -> Any:
-        logs = xp.log(w[:, None] if x.ndim == 3 else w) + x
-        return flat(log_sum_exp(logs, x.ndim - 1)).sum(axis=1)
-
-    return apply(mix_many, "", weights, *densities)
+    if len(densities[0].axes) > 1:
+        raise UnsupportedError("`log_mix` of an array of vectors", "Call it in a loop.")
+    return apply(lambda w, x: log_sum_exp(xp.log(w) + x, 1), "", weights, *densities)
 
 
 def _families(axes: str, suffix: str) -> dict[str, Function]:

@@ -67,7 +67,6 @@ _ON_REALS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME
     "beta": lambda a, b: xp.exp(log_beta(a, b)),
     "binary_log_loss": lambda y, p: -xp.log(xp.where(y == 1, p, 1 - p)),
     "choose": lambda n, k: xp.rint(xp.exp(log_choose(n, k))).astype(int),
-    "fabs": xp.abs,
     "falling_factorial": lambda x, n: xp.exp(xp.gammaln(x + 1) - xp.gammaln(x - n + 1)),
     "fdim": lambda x, y: xp.where(x > y, x - y, 0.0),
     "fma": lambda x, y, z: x * y + z,
@@ -98,14 +97,12 @@ _ON_REALS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME
     "log_inv_logit": log_inv_logit,
     "log_inv_logit_diff": lambda x, y: log_inv_logit(x) + log_inv_logit(-y) + log1m_exp(y - x),
     "log_rising_factorial": lambda x, n: xp.gammaln(x + n) - xp.gammaln(x),
-    "multiply_log": times_log,
     "rising_factorial": lambda x, n: xp.exp(xp.gammaln(x + n) - xp.gammaln(x)),
     "round": lambda x: xp.sign(x) * xp.floor(xp.abs(x) + 0.5),
     "sqrt": sqrt,
     "std_normal_qf": xp.ndtri,
     "step": lambda x: xp.where(x < 0, 0.0, 1.0),
     "tgamma": xp.gamma,
-    "to_int": lambda x: x.astype(int),
     "trigamma": lambda x: xp.polygamma(1, x),
 }
 _CONSTANTS = {

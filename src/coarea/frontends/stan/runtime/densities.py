@@ -43,7 +43,8 @@ def increment(machine: "Machine", expression: Node, lanes: Lanes, is_jacobian: b
         for (sign, _), value in zip(others[1:], values[1:], strict=True):
             total = operators.INFIX["+" if sign > 0 else "-"](total, value)
         role: Role = "jacobian" if is_jacobian else "target"
-        _enter(machine, expression, role, total.real(), lanes, saw_data=saw_data)
+        rest = Node("summands", [x for _, x in others])
+        _enter(machine, expression, role, total.real(), lanes, saw_data=saw_data, written=rest)
 
 
 def guard(machine: "Machine", node: Node, label: str, holds: Value, lanes: Lanes) -> None:

@@ -23,7 +23,7 @@ class Entry:
     label: str = ""
     """A density's distribution, or what a guard watches."""
     written: Node | None = None
-    """A density's left side."""
+    """A density's left side, or the summands of an increment."""
     subject: Any = None
     """Its value."""
     variable: Store | None = None

@@ -101,8 +101,6 @@ class Loop:
                 continue
             if is_sum and (self._lanes.steps is None or isinstance(scope[name], Accumulator)):
                 views[name] = Accumulator(scope[name], lanes)
-                if self._lanes.steps is not None:
-                    del views[name]  # The scan's own accumulator takes the additions directly.
             else:
                 views[name] = overlay = Overlay(scope[name], lanes)
                 overlay.is_recurrent = name in self._recurrent

@@ -130,11 +130,19 @@ class Accumulator(View):
         self.additions: tuple[tuple[np.ndarray, Cells], ...] = ()
 
     def add(self, lanes: Lanes, offsets: np.ndarray, array: Any) -> None:
-        keys = self._outer_keys(self.keys(lanes, offsets))
-        self.additions += ((keys, self.heap.store(array).broadcast(keys.shape)),)
+        self._note(self.keys(lanes, offsets), self.heap.store(array))
+
+    def _note(self, keys: np.ndarray, cells: Cells) -> None:
+        self.additions += ((self._outer_keys(keys), cells.broadcast(keys.shape)),)
 
     def commit(self) -> None:
         for keys, cells in self.additions:
+            if isinstance(self.outer, Accumulator):
+                lanes = self._outer_lanes(keys.ravel())
+                self.outer._note(
+                    self.outer.keys(lanes, keys.ravel() % self.size).reshape(keys.shape), cells
+                )
+                continue
             targets, groups = np.unique(keys.ravel(), return_inverse=True)
             if targets.size:
                 terms = self.heap.load(cells, None).reshape(-1)

@@ -1,0 +1,3 @@
+from coarea.cli import main
+
+main()

@@ -1,0 +1,15 @@
+import pytest
+
+import coarea
+
+
+@pytest.fixture(scope="session")
+def load(tmp_path_factory):
+    """`from_stan` on a text. It raises unless the log density and gradient are Stan's."""
+
+    def load(code, data=None):
+        path = tmp_path_factory.mktemp("stan") / "model.stan"
+        path.write_text(code, encoding="utf-8")
+        return coarea.from_stan(path, data)
+
+    return load
