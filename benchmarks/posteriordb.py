@@ -1,6 +1,6 @@
 """Load posteriordb's programs, time their gradients against stanli's, and compare posteriors.
 
-python -m benchmarks.posteriordb FOLDER [--means] [NAME ...]
+python -m benchmarks.posteriordb FOLDER [--means | --race | --load-only] [NAME ...]
 
 FOLDER is `posterior_database` in a checkout of stan-dev/posteriordb.
 """
@@ -11,6 +11,7 @@ import time
 import timeit
 import warnings
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import jax
@@ -66,13 +67,15 @@ def gradient_times(model, path, data):
     density, rng = on_cpu(Density.of(model)), np.random.default_rng(1)
     executable = compiled(gradients, density, np.zeros(density.layout.size), 1)
     for attempt in range(100):
-        point = rng.uniform(-1, 1, density.layout.size) * (0.5, 2)[attempt % 2]
-        if np.isfinite([density.log_unconstrained(point), *executable(density, point, 1)]).all():
-            break
-    theirs = point
-    if not all(parameter.elementwise for parameter in density.layout):
-        values = density.values(point)
-        theirs = stan.unconstrain({x.name: np.ravel(values[x.name], "F") for x in density.layout})
+        theirs = point = rng.uniform(-1, 1, density.layout.size) * (0.5, 2)[attempt % 2]
+        if not all(parameter.elementwise for parameter in density.layout):
+            values = density.values(point)
+            theirs = stan.unconstrain(
+                {x.name: np.ravel(values[x.name], "F") for x in density.layout}
+            )
+        with suppress(RuntimeError):
+            if np.isfinite([stan.log_prob_grad(theirs)[0], *executable(density, point, 1)]).all():
+                break
     overhead = seconds_each(lambda: empty.log_prob_grad(point[:1]))
     reference = seconds_each(lambda: stan.log_prob_grad(theirs))
     count = int(np.clip(0.005 / reference, 1, 1000))
@@ -93,11 +96,33 @@ def largest_error(model, draws):
     return max(errors), len(errors)
 
 
+def race(model, path, data):
+    """Seconds, compiling included, and the least effective draws of spread-out elements."""
+    from benchmarks.against_mici import effective_draws
+    from benchmarks.samplers import CHAINS, stacked
+
+    names, results = model.program.parameters, []
+    stan = stanli.Model(stan_file=path, data=data, fast_math=True)
+    for sampler in ("coarea", "Stan"):
+        start = time.perf_counter()
+        if sampler == "coarea":
+            posterior = coarea.sample(model, chains=CHAINS, seed=1, progress=False).posterior
+            seconds, draws = time.perf_counter() - start, [posterior[x].values for x in names]
+        else:
+            fit = stan.sample(chains=CHAINS, seed=1, refresh=0)
+            seconds, draws = time.perf_counter() - start, [fit.draws(x) for x in names]
+        draws = [stacked([x]) for x in draws]
+        ess = effective_draws(stacked(x[..., :: -(-x.shape[2] // 100)] for x in draws))
+        results.append(f"{sampler} {seconds:.1f} s, ESS {ess:.0f}, {ess / seconds:.2f} a second")
+    return "; ".join(results)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--means", action="store_true", help="sample, and compare with the draws")
+    parser.add_argument("--race", action="store_true", help="sample with coarea and with Stan")
     parser.add_argument("--load-only", action="store_true")
     options = parser.parse_intermixed_args()
     loads, ratios = [], []
@@ -122,6 +147,8 @@ def main():
             line += ", worst mean is {:.1f} errors off, of {}".format(
                 *largest_error(model, unzipped(draws_file))
             )
+        elif options.race:
+            line += f", {race(model, path, data)}"
         elif not options.load_only:
             ours, theirs, overhead = gradient_times(model, path, data)
             ratios.append(ours / max(theirs - overhead, 1e-7))

@@ -85,10 +85,10 @@ class Changes:
         involved = np.array([involved_columns(linearise(x)(self._points)[1]) for x in rows])
         bare = involved & self._is_bare
         count, labels = connected_components(bare.astype(float) @ bare.T, directed=False)
-        groups = []
+        groups: list[tuple[list[int], np.ndarray, Any, Any]] = []
         for members in (np.flatnonzero(labels == label).tolist() for label in range(count)):
             joint = np.concatenate([rows[member] for member in members])
-            columns, varied = bare[members].any(axis=0), involved[members].any(axis=0)
+            columns, varied = bare[members].max(axis=0), involved[members].max(axis=0)
             is_alone = len(members) == 1 and (columns == varied).all()
             is_stated = all(are_statements[member] for member in members)
             is_square = (is_alone or is_stated) and len(joint) == columns.sum()
@@ -98,7 +98,8 @@ class Changes:
         together = None
         if len(groups) > 1:
             _, joints, *masks = zip(*groups, strict=True)
-            together = self._judge(np.concatenate(joints), *np.any(masks, axis=1))
+            columns, varied = np.array(masks).max(axis=1)
+            together = self._judge(np.concatenate(joints), columns, varied)
         for members, joint, columns, varied in groups:
             verdict = self._judge(joint, columns, varied)
             if together and together[0] == "right" and verdict[0] != "constant":

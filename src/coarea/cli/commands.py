@@ -150,12 +150,14 @@ def compare(
     require_extra("matplotlib")
     from matplotlib.figure import Figure
 
-    from coarea.analysis.conflict import with_statements
+    from coarea.reduction.normals import normal_terms, restated
 
     output = output or Path(f"{program.stem}-compare.png")
     _suffix(output, _FIGURES)
     files, model = Output([output], force), _load(program, data, constrain, None, None)
-    model = model if constrain else with_statements(model)
+    if not constrain:
+        stated = model.program.run.types.subjects.keys() - model.program.likelihood
+        model = restated(model, [term for term in normal_terms(model) if term.name in stated])
     if not model.constraints:
         raise ModelError(
             'There is nothing to compare. Add a constraint, as in --constrain "z = 1".'

@@ -144,6 +144,18 @@ def test_functions_of_the_program(load):
     assert sorted(added.values()) == pytest.approx([-506.0, 0.3])
 
 
+def test_random_transformed_data_and_empty_data(load):
+    code = """
+    data { int N; array[N] int y; }
+    transformed data { array[2] int k = poisson_rng({40, 4}); matrix[1, 2] m = [[k[1], k[2]]]; }
+    parameters { simplex[1] one; vector[3] p; }
+    model { y ~ poisson(p[1]); target += poisson_lpmf(y | p[2]); k ~ poisson(p[:2] .* m[1]');
+    p ~ uniform(0, one[1]); }"""
+    program = load(code, {"N": 0, "y": []}).program
+    assert (program.parameters, program.likelihood) == (("p",), {"k"})
+    assert program.observed["k"][0] > program.observed["k"][1]
+
+
 def test_rejections_and_bounds_give_no_density(load):
     model = load("""
     parameters { real a, b, c; }

@@ -16,9 +16,9 @@ from coarea.model.traced import Traced
 
 _POINTS = 6
 _ATTEMPTS = 120
-_RADII = (0.1, 0.5, 1.0, 2.0, 0.25, 1.5)
-# Only if too few of those have any density.
-_WIDE_RADII = (2.0, 5.0, 1.0, 15.0)
+_RANGES = ((-0.1, 0.1), (-0.5, 0.5), (-1, 1), (-2, 2), (-0.25, 0.25), (-1.5, 1.5))
+# Only if too few of those have any density, as where the bounds of a support are not declared.
+_OTHER_RANGES = ((0, 1), (-2, 2), (1, 3), (-5, 5), (-1, 0), (-15, 15), (0, 10), (-200, 200))
 _QUICK: Any = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
@@ -77,8 +77,9 @@ class Comparison:
         rng, sources = np.random.default_rng(0), self._program.sources
         values, undefined = [], Counter[str]()
         for attempt in range(_ATTEMPTS):
-            radii = _RADII if attempt < _ATTEMPTS // 2 else _WIDE_RADII
-            point = radii[attempt % len(radii)] * rng.uniform(-1, 1, self._program.layout.size)
+            ranges = _RANGES if attempt < _ATTEMPTS // 2 else _OTHER_RANGES
+            low, high = ranges[attempt % len(ranges)]
+            point = rng.uniform(low, high, self._program.layout.size)
             both = self._at(point)
             undefined.update(sources[name] for name in both.undefined)
             if self._is_defined(both):

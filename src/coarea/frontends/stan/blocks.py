@@ -10,6 +10,8 @@ from coarea.frontends.stan import data as stan_data
 from coarea.frontends.stan import types
 from coarea.frontends.stan.language.source import Source
 from coarea.frontends.stan.language.syntax import Node, branches, declarations, parts, sections
+from coarea.frontends.stan.reference import Reference, check_types
+from coarea.frontends.stan.rewriting import transformed_data
 from coarea.frontends.stan.runtime import densities
 from coarea.frontends.stan.runtime.lanes import Lanes
 from coarea.frontends.stan.runtime.statements import Machine
@@ -39,7 +41,10 @@ class Blocks:
                 self.data[name] = stan_data.variable(data, name, kind)
                 machine.define(name, constant(self.data[name], kind.axes), LANE, from_data=True)
             self._validate(machine, name, node)
-        self.transform(machine, "transformed data")
+        if any(parts(x)[0].endswith("_rng") for x in self._calls("transformed data")):
+            self._draw_transformed_data(machine, tree)
+        else:
+            self.transform(machine, "transformed data")
         self._constants = {
             name: (read(machine, name), x.from_data) for name, x in machine.scope.items()
         }
@@ -67,8 +72,7 @@ class Blocks:
                 if prod(kind.free_shape):
                     value = supply(name, kind, _bounds(machine, node, kind))
                 else:
-                    # No freedom is left in an empty container, or in a simplex of one element.
-                    value = np.full(kind.shape, float("sum_to_zero" not in kind.base))
+                    value = kind.only_value
                 machine.define(name, Value(value[None], kind.axes), LANE)
         return machine
 
@@ -80,6 +84,22 @@ class Blocks:
         self.run(machine, section)
         for name, node in self.declared(section):
             self._validate(machine, name, node)
+
+    def _calls(self, section: str) -> list[Node]:
+        return [*self.sections[section].find_data("call")] if section in self.sections else []
+
+    def _draw_transformed_data(self, machine: Machine, tree: Node) -> None:
+        """stanli draws them. Its seed is fixed, so the whole program gets the same ones there."""
+        compiled = check_types(transformed_data(self.source, tree))
+        stan = Reference(self.source.where(1).rpartition(":")[0], compiled, self.data)
+        declared = self.declared("transformed data")
+        columns = stan.columns([f"coarea_{name}" for name, _ in declared])
+        drawn = stan.generate(np.zeros((1, 1, 0)), columns, np.zeros(1, int))
+        for name, node in declared:
+            kind = machine.declared(node, LANE)
+            array = drawn.get(f"coarea_{name}", np.zeros(0)).reshape(kind.shape)
+            value = constant(array.astype(int if kind.is_int else float), kind.axes)
+            machine.define(name, value, LANE, from_data=True)
 
     def _validate(self, machine: Machine, name: str, node: Node) -> None:
         with machine.at(node, name):

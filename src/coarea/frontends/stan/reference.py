@@ -45,14 +45,20 @@ class Reference:
     def __reduce__(self) -> Any:
         return Reference, (self.name, self.compiled, self.data)
 
-    @cached_property
+    @property
     def _model(self) -> Any:
+        return self._built[0]
+
+    @cached_property
+    def _built(self) -> tuple[Any, str]:
+        """The model, and what stanli has to say of it."""
         data = json.dumps({name: x.tolist() for name, x in self.data.items()})
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(record=True) as notes:
                 # It warns where it is slow. Where it fails, there is an error below.
-                warnings.simplefilter("ignore", RuntimeWarning)
-                return stanli.Model(mir=self.compiled, data=data)
+                warnings.simplefilter("always", RuntimeWarning)
+                model = stanli.Model(mir=self.compiled, data=data)
+            return model, " ".join(str(note.message) for note in notes)
         except RuntimeError as error:
             cause = str(error).partition(" | in: ")[0]
             raise ModelError(
@@ -78,7 +84,11 @@ class Reference:
 
         labels, is_complete = self._model._column_names()
         if names and not is_complete:
-            raise ModelError(f"{self.name}: stanli cannot run the generated quantities.")
+            causes = re.findall(r"\(stanli [\w ]+: (.*?)(?: \| in: |\)[.,])", self._built[1])
+            raise ModelError(
+                f"{self.name}: stanli cannot run the generated quantities: "
+                f"{'; '.join(dict.fromkeys(causes))}."
+            )
         header = ",".join(re.sub(r"[\[,]", ".", label).rstrip("]") for label in labels)
         variables, numbers = parse_header(header), np.arange(len(labels))
         return {

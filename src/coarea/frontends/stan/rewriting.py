@@ -6,7 +6,16 @@ from importlib.resources import files
 
 from coarea.frontends.stan import types
 from coarea.frontends.stan.language.source import Source
-from coarea.frontends.stan.language.syntax import Node, branches, parts, root_name, sections, word
+from coarea.frontends.stan.language.syntax import (
+    Node,
+    branches,
+    declarations,
+    parts,
+    root_name,
+    sections,
+    text_of,
+    word,
+)
 from coarea.frontends.stan.library.odes import SOLVERS
 
 Edit = tuple[int, int, str]
@@ -18,16 +27,32 @@ def precise(source: Source, program: Node) -> Source:
     return _edited(source, [*_tolerances(program)])
 
 
-def comparable(source: Source, program: Node) -> Source:
+def comparable(source: Source, program: Node, empty: list[Node]) -> Source:
     """Precise, in coordinates that coarea knows, and with stand-ins for what stanli lacks."""
     stand_ins = _stand_ins()
     edits = [*_tolerances(program), *_plain_types(source, program), *_prints(program)]
     edits += [*_jacobians(program), *_renamed_calls(program, stand_ins)]
+    # stanli takes an empty array of integers for one of reals.
+    edits += [
+        (x.meta.start_pos, x.meta.end_pos, "{}" if x.data == "tilde" else "0.0") for x in empty
+    ]
     if used := sorted(
         {name for *_, text in edits for name in re.findall(r"\w+", text)} & stand_ins.keys()
     ):
         edits.append(_definitions(program, " ".join(stand_ins[name] for name in used)))
     return _edited(source, edits)
+
+
+def transformed_data(source: Source, program: Node) -> Source:
+    """A program without parameters, which generates "coarea_x" for each transformed datum x."""
+    section, text = sections(program)["transformed data"], source.text
+    copies = " ".join(
+        f"{text_of(kind, source)} coarea_{name} = {name};" for name, kind in declarations(section)
+    )
+    end = section.meta.end_pos
+    return _edited(
+        source, [(end, len(text), f" generated quantities {{ {copies} }}"), *_prints(program)]
+    )
 
 
 def _edited(source: Source, edits: list[Edit]) -> Source:
@@ -80,7 +105,7 @@ def _jacobians(program: Node) -> Iterator[Edit]:
     increments = [
         x for x in program.find_data("assignment") if root_name(parts(x)[0]) == "jacobian"
     ]
-    if not increments or any(parts(x)[0] == "jacobian" for x in program.find_data("declared")):
+    if not increments:
         return
     for node in increments:
         yield (

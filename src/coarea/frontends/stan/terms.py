@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from coarea.frontends.stan.language.source import Source
-from coarea.frontends.stan.language.syntax import parts, root_name, text_of
+from coarea.frontends.stan.language.syntax import Node, parts, root_name, text_of
 from coarea.frontends.stan.library.univariate import CONTINUOUS
 from coarea.frontends.stan.runtime.densities import DENSITY_CALL
 from coarea.frontends.stan.runtime.ledger import Entry
@@ -35,6 +35,8 @@ class Terms:
     likelihood: set[str] = field(default_factory=set)
     unclassified: set[str] = field(default_factory=set)
     proper: set[str] = field(default_factory=set)
+    empty: list[Node] = field(default_factory=list)
+    """The densities that have no variates."""
 
     def gather(self, ledger: list[Entry]) -> None:
         statements: dict[Any, list[Entry]] = {}
@@ -42,6 +44,8 @@ class Terms:
             # A statement in a function may be about data in one call, and a parameter in the next.
             about = isinstance(entry.subject, np.ndarray), entry.label
             statements.setdefault((id(entry.node), entry.role, about), []).append(entry)
+        used = {id(entry.node) for entry in ledger if entry.term.size or entry.role != "density"}
+        self.empty = [*{id(x.node): x.node for x in ledger if id(x.node) not in used}.values()]
         for entries in statements.values():
             term = _gathered(entries, [entry.term for entry in entries])
             if not term.size:

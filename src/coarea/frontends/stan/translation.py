@@ -49,10 +49,11 @@ class Translation:
                 raise
             compiled = check_types(source)
             self.blocks = Blocks(source, tree, read_data(data))
-            program = compared = self._program(self.blocks)
+            program, terms = self._program(self.blocks)
+            compared = program
             if (tight := precise(source, tree)).text != source.text:
-                compared = self._program(Blocks(tight, parse(tight), self.blocks.data))
-        if (rewritten := comparable(source, tree)).text != source.text:
+                compared, _ = self._program(Blocks(tight, parse(tight), self.blocks.data))
+        if (rewritten := comparable(source, tree, terms.empty)).text != source.text:
             compiled = check_types(rewritten)
         self.reference = Reference(self.name, compiled, self.blocks.data)
         tolerance = _LOOSE_TOLERANCE if _APPROXIMATED.search(source.text) else _TOLERANCE
@@ -63,7 +64,7 @@ class Translation:
         self._integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
         self.model = Model(replace(program, generate=self._generate if self._columns else None))
 
-    def _program(self, blocks: Blocks) -> Program:
+    def _program(self, blocks: Blocks) -> tuple[Program, Terms]:
         is_free = {
             name: not parts(node)[2] and not blocks.types[name].is_structured
             for name, node in blocks.declared("parameters")
@@ -100,7 +101,7 @@ class Translation:
             return Evaluation(values, terms.terms, terms.subjects, log_jacobians, terms.normals)
 
         traced, terms = trace(run, layout.types, self.name).folded(), found[0]
-        return Program(
+        program = Program(
             layout,
             tuple(name for name in names if name not in layout.slices),
             traced,
@@ -110,6 +111,7 @@ class Translation:
             sources=terms.sources,
             unclassified=frozenset(terms.unclassified),
         )
+        return program, terms
 
     @np.errstate(all="ignore")
     def _unconstrain(self, values: Values) -> Values:
@@ -128,9 +130,11 @@ class Translation:
         pieces = []
         for name, _ in self.blocks.declared("parameters"):
             kind = self.blocks.types[name]
-            if prod(kind.shape):
+            if prod(kind.free_shape):
                 x = values[name] if kind.is_structured else free[name]
-                pieces.append((xp.swapaxes(x, -1, -2) if "rc" in kind.axes else x).reshape(-1))
+            else:
+                x = kind.only_value
+            pieces.append((xp.swapaxes(x, -1, -2) if "rc" in kind.axes else x).reshape(-1))
         return jnp.concatenate(pieces)
 
     def _generate(self, draws: Arrays, seed: np.random.SeedSequence) -> Arrays:

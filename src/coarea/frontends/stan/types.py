@@ -113,6 +113,11 @@ class Type:
         shape = self._turned(np.broadcast_to(0.0, self.shape)).shape
         return tuple(biject_to(STRUCTURED[self.base][1]).inverse_shape(shape))
 
+    @property
+    def only_value(self) -> Any:
+        """Of a type with no freedom, such as an empty vector or a simplex of one element."""
+        return np.full(self.shape, float("sum_to_zero" not in self.base))
+
     def constrain(self, free: Any, bounds: dict[str, Any]) -> tuple[Array, Array]:
         """The value, and the log of the Jacobian determinant."""
         if not self.is_structured:

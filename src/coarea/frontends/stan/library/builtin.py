@@ -43,10 +43,6 @@ _SUFFIXED = re.compile(r"(\w+)_(lu?p[dm]f|lcdf|lccdf|cdf)")
 def find(name: str) -> Function:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
-    if name.endswith("_rng"):
-        raise UnsupportedError(
-            f"the function {name!r} outside `generated quantities`", "Pass its draws as data."
-        )
     if not (match := _SUFFIXED.fullmatch(name)):
         raise UnsupportedError(f"the function {name!r}")
     family, suffix = match.groups()

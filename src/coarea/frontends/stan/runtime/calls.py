@@ -66,11 +66,12 @@ def invoke(
         for (kind, formal), value, flag in zip(_formals(definition), values, flags, strict=True):
             machine.define(formal, value if types.signature(kind)[1] else value.real(), lanes, flag)
         machine.flag("return", lanes)
-        machine.result = result
+        machine.result, keeps = result, machine.keeps_constants
+        machine.keeps_constants |= name.endswith(("_lpdf", "_lpmf"))
         try:
             machine.run([body], lanes)
         finally:
-            machine.result = outer
+            machine.result, machine.keeps_constants = outer, keeps
     return Value(result.store.read(lanes), result.store.axes) if result.store else constant(np.nan)
 
 

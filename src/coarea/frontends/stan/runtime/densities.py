@@ -76,11 +76,14 @@ def _density(
 
     def defined(suffix: str, *arguments: Value) -> Value | None:
         name = f"{family}_{suffix}"
-        return calls.invoke(machine, name, arguments, lanes) if name in machine.functions else None
+        is_defined = calls.defined_name(name) in machine.functions
+        return calls.invoke(machine, name, arguments, lanes) if is_defined else None
 
-    own = defined("lpdf", *values) or defined("lpmf", *values)
     # Stan drops constants from `~`, which shows only if some parameters skip the statement.
-    term = own or builtin.log_density(family, values, is_normalised or lanes.mask is None)
+    is_normalised = is_normalised or lanes.mask is None
+    prefix = "lp" if is_normalised else "lup"
+    own = defined(f"{prefix}df", *values) or defined(f"{prefix}mf", *values)
+    term = own or builtin.log_density(family, values, is_normalised)
     if ends:
 
         def tail(suffix: str, end: Value) -> Value:

@@ -50,6 +50,8 @@ class Machine(Evaluator):
         self.ledger: list[Entry] = []
         self.result: calls.Result | None = None
         """Of the function that is running."""
+        self.keeps_constants = False
+        """Within a density that was called with its constants, `_lupdf` has them too."""
         self._is_steered_by_data = False
         self._iterations = 0
 
@@ -83,6 +85,7 @@ class Machine(Evaluator):
 
     def call(self, name: str, arguments: list[Node], lanes: Lanes) -> Value:
         result = calls.call(self, name, arguments, lanes)
+        name = calls.defined_name(name) if self.keeps_constants else name
         return result or super().call(name, arguments, lanes)
 
     def iterate(self, body: Node, lanes: Lanes, bound: dict[str, Value]) -> None:
