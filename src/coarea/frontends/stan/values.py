@@ -191,7 +191,17 @@ def take(array: Any, picks: np.ndarray) -> Any:
         return array.reshape(-1)[picks]
     if not picks.size:
         return np.zeros(picks.shape, array.dtype)
+    run = _run_length(flat(picks))
+    if picks.ndim > 1 and run > 1:
+        rows = take(array, picks[::run])[:, None]
+        return jnp.broadcast_to(rows, (len(rows), run, *picks.shape[1:])).reshape(picks.shape)
     return _take(array.reshape(-1), picks.ravel()).reshape(picks.shape)
+
+
+def _run_length(rows: np.ndarray) -> int:
+    """How many times in succession each row is repeated."""
+    changes = np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1
+    return int(np.gcd.reduce(changes, initial=len(rows)))
 
 
 def _take(vector: Any, picks: np.ndarray) -> Any:
@@ -199,11 +209,9 @@ def _take(vector: Any, picks: np.ndarray) -> Any:
     stride = int(picks[1]) - first if count > 1 else 1
     if stride > 0 and (np.diff(picks) == stride).all():
         return jax.lax.slice(vector, (first,), (int(picks[-1]) + 1,), (stride,))
-    is_first = picks == first
-    run = count if is_first.all() else int(is_first.argmin())
-    if run > 1 and count % run == 0 and (picks.reshape(-1, run) == picks[::run, None]).all():
+    if (run := _run_length(picks[:, None])) > 1:
         return jnp.broadcast_to(_take(vector, picks[::run])[:, None], (count // run, run)).ravel()
-    period = int(is_first[1:].argmax()) + 1
+    period = int((picks[1:] == first).argmax()) + 1
     if period > 1 and count % period == 0 and (picks.reshape(-1, period) == picks[:period]).all():
         return jnp.broadcast_to(_take(vector, picks[:period]), (count // period, period)).ravel()
     numbers = jax.lax.GatherDimensionNumbers((), (0,), (0,))

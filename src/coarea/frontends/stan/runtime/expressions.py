@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, MutableMapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ class Evaluator:
         self.heap = Heap()
         self.scope: Scope = {}
         self.functions = functions
+        self.loop: Lanes | None = None
+        """The lanes of the innermost loop that runs all at once."""
         self.saw_data = False
         """Whether the statement that is running has read anything that the data have a part in."""
 
@@ -76,7 +79,8 @@ class Evaluator:
 
     def locate(self, node: Node, lanes: Lanes, may_fill: bool = False) -> Place:
         if node.data == "variable":
-            return Place.of(word(node), self.scope[word(node)])
+            place = Place.of(word(node), self.scope[word(node)])
+            return replace(place, is_changing=place.store.home is self.loop)
         if node.data == "indexed":
             inner, *indexes = parts(node)
             return self.locate(inner, lanes).indexed(

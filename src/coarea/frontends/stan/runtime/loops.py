@@ -112,6 +112,7 @@ class Loop:
     ) -> None:
         machine = self._machine
         saved, entries = [dict(vars(x)) for x in views.values()], len(machine.ledger)
+        outer, machine.loop = machine.loop, lanes
         try:
             with machine.scoped(ChainMap(views, machine.scope)):
                 machine.iterate(self._body, group, {self._name: Value(index[group.rows_in(lanes)])})
@@ -124,6 +125,8 @@ class Loop:
             keys[error.lanes.rows_in(group)] = error.keys
             for key in np.unique(keys):
                 self._run_group(group.select(np.flatnonzero(keys == key)), lanes, index, views)
+        finally:
+            machine.loop = outer
 
     def _revise(self, stale: dict[str, Overlay]) -> bool:
         """Prepare an attempt that takes account of what the iterations pass on, if there is one."""

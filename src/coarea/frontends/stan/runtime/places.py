@@ -25,6 +25,8 @@ class Place:
     """The offset that the single indexes add up to; None for the whole variable."""
     strides: tuple[int | np.ndarray, ...] = ()
     """Along each axis: the step between elements, or the offset of each."""
+    is_changing: bool = False
+    """Whether the innermost loop assigns to the variable."""
     is_used: np.ndarray | None = None
     """If a range was filled up to one length in all lanes: which elements belong to it."""
 
@@ -88,7 +90,10 @@ class Place:
             if may_fill and np.ptp(counts) and len(counts) * counts.max() <= _MAX_FILLED:
                 steps = np.arange(counts.max())
                 is_used = steps < counts[:, None]
-                numbers = np.where(counts > 0, first, 1)[:, None] + steps * is_used
+                # Reading on is faster, but would seem to depend on what later iterations write.
+                onward = np.where(counts > 0, first, 1)[:, None] + steps
+                filler = onward[:, :1] if self.is_changing else np.minimum(onward, length)
+                numbers = np.where(is_used, onward, filler)
             else:
                 numbers = first[:, None] + np.arange(Value(counts).size())
         wrong = (numbers < 1) | (numbers > length)
