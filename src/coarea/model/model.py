@@ -184,5 +184,5 @@ def require_model(model: object, caller: str) -> None:
     if not isinstance(model, Model):
         raise ModelError(
             f"`{caller}` takes a coarea Model, not {type(model).__name__}. "
-            "Build one with coarea.from_numpyro or coarea.from_log_density."
+            "Build one with coarea.from_numpyro, from_pymc, from_stan or from_log_density."
         )

@@ -30,7 +30,7 @@ class _Code:
     @cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256(f"{self.inputs}{self.outputs}{self.jaxpr}".encode())
-        _hash_embedded_arrays(self.jaxpr, digest)
+        hash_embedded_arrays(self.jaxpr, digest)
         return digest.digest()
 
     def __hash__(self) -> int:
@@ -195,7 +195,7 @@ def _work(jaxpr: Jaxpr) -> float:
     return total
 
 
-def _hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:
+def hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:
     """Printing a program leaves out the arrays in literals and in nested programs."""
     arrays = [x.val for x in jaxpr.outvars if isinstance(x, Literal)]
     for equation in jaxpr.eqns:
@@ -205,6 +205,6 @@ def _hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:
                 if isinstance(inner, ClosedJaxpr | Jaxpr):
                     arrays += getattr(inner, "consts", [])
         for nested in jaxprs_in_params(equation.params):
-            _hash_embedded_arrays(nested, digest)
+            hash_embedded_arrays(nested, digest)
     for array in arrays:
         digest.update(np.asarray(array).tobytes())

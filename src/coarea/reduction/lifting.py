@@ -47,7 +47,7 @@ def _pays(starts: Starts, constraint: Constraint) -> bool:
             return True
         most = _BEND_IF_FREE if constraint.has_free_scale else _BEND
         can_lift = n > 0 and not is_linear and landscape.probe.size < MAX_DENSE
-        return can_lift and _bend(starts, constraint, rows) > most
+        return can_lift and bend(starts, constraint, rows) > most
     # An unknown scale makes a funnel of a penalty.
     if constraint.has_free_scale:
         return True
@@ -79,7 +79,7 @@ def _largest_singular_value(jacobians: Jacobians) -> float:
     return float(np.median(np.sqrt(np.linalg.norm(vectors, axis=1))))
 
 
-def _bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
+def bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
     """How many scales the fit departs from its linearisation, over a Laplace posterior."""
     landscape = starts.landscape
     linearise = landscape.probe.linearise(rows)

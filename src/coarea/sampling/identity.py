@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from coarea.model.model import Model
-from coarea.model.traced import Traced, _hash_embedded_arrays
+from coarea.model.traced import Traced, hash_embedded_arrays
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -26,7 +26,7 @@ def fingerprints(model: Model) -> dict[str, str]:
         if isinstance(part, Traced):
             code = part.code
             digest.update(_ADDRESS.sub("", f"{code.inputs}{code.outputs}{code.jaxpr}").encode())
-            _hash_embedded_arrays(code.jaxpr, digest)
+            hash_embedded_arrays(code.jaxpr, digest)
     return {"model": digest.hexdigest(), "data": hash_arrays(jax.tree.leaves(parts))}
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from coarea.errors import CoareaError
 from coarea.mcmc.chain import STATS, Chain, Chunk, Kernel, Settings
 from coarea.model.model import Model
-from coarea.reduction.lifting import Method, _bend
+from coarea.reduction.lifting import Method, bend
 from coarea.reduction.normals import NormalTerm, normal_terms, restated
 from coarea.reduction.reduce import Reduction, reduce
 
@@ -110,7 +110,7 @@ class _Baseline:
                     target.solver != "dense" or self._thinness > _THIN * term.rows
                 )
             rows = target.density.rows_of(constraint)
-            is_bent = term.is_straight or _bend(rival.starts, constraint, rows) > _BEND
+            is_bent = term.is_straight or bend(rival.starts, constraint, rows) > _BEND
             return is_lifted and is_bent and self._is_slow
         return True  # It is met by construction.
 

@@ -1,0 +1,47 @@
+site_name: coarea
+site_description: Bayesian inference under equality constraints, with the right measure
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+theme:
+  name: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+nav:
+  - Tutorial: index.md
+  - When to choose coarea: choosing.md
+  - Your model:
+      - Models and constraints: models.md
+      - PyMC: pymc.md
+      - Stan: stan.md
+      - The command line: cli.md
+  - How to:
+      - Sample: sampling.md
+      - Choose a measure: fixman.md
+      - Check a Jacobian: jacobian.md
+      - Set a prior on a derived quantity: priors.md
+      - Find a conflict: conflict.md
+      - Compute a free energy: free-energy.md
+      - Find a mode: modes.md
+      - Predict, compare and save: workflow.md
+      - Run large problems: large.md
+      - Run for long, or on a cluster: long-runs.md
+      - Examples: examples.md
+  - Reference:
+      - Theory: theory.md
+      - API: api.md
+      - Troubleshooting: troubleshooting.md
+      - Benchmarks: benchmarks.md
+      - Calibration: calibration.md
+      - Contributing: contributing.md
