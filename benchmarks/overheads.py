@@ -25,7 +25,7 @@ def search_seconds(name):
     """Of the search for pieces alone, and of the compiled `sample` call that includes it."""
     import coarea
     from benchmarks.problems import PROBLEMS
-    from coarea.sampling import sample
+    from coarea.sampling import run
     from coarea.sampling.pieces import Pieces
 
     searches, totals = [], []
@@ -37,7 +37,7 @@ def search_seconds(name):
         return pieces
 
     model = PROBLEMS[name]()
-    with mock.patch.object(sample, "Pieces", timed):
+    with mock.patch.object(run, "Pieces", timed):
         for seed in range(6):
             began = time.perf_counter()
             coarea.sample(model, seed=seed, progress=False)

@@ -10,7 +10,7 @@ from coarea.errors import ModelError
 from coarea.model.model import Model, require_model
 from coarea.model.program import element_label
 from coarea.model.quantity import unknown_name
-from coarea.sampling.sample import seed_sequence
+from coarea.sampling.arguments import seed_sequence
 
 try:
     from matplotlib import pyplot

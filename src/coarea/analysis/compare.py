@@ -15,13 +15,15 @@ from coarea.geometry.rank import row_sizes
 from coarea.model.constraint import Measure
 from coarea.model.model import Model, require_model
 from coarea.model.quantity import finite_array
+from coarea.profiles.plain import affordable_draws
 from coarea.reduction.density import Density
 from coarea.reduction.landscape import Landscape
 from coarea.reduction.lifting import Method
+from coarea.sampling.arguments import check_integer, seed_sequence
 from coarea.sampling.draws import Draws
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
-from coarea.sampling.sample import check_integer, run, seed_sequence
+from coarea.sampling.run import run
 
 # In units of each quantity's spread. The ladder stops early once the bias is small.
 _LADDER = (0.6, 0.3, 0.15, 0.05, 0.015, 0.004)
@@ -165,8 +167,7 @@ class _Ladder:
         self.has_surface = m <= n
         # One method serves the whole ladder, so it is compiled once.
         self.method: Method = "manifold" if m <= max(n, 50) else "auto"
-        step = 100 + model.log_terms.work + n * (m + 1) * (2 + m / 8)
-        self.affordable_draws = int(np.clip(_WORK_PER_RUN / step, 500, 20_000))
+        self.affordable_draws = affordable_draws(model, _WORK_PER_RUN, 500, 20_000)
 
     def at(self, scale: float) -> Model:
         constraints = tuple(

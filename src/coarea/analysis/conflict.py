@@ -16,7 +16,7 @@ from coarea.errors import InfeasibleError, ModelError, SamplingWarning
 from coarea.model.model import Model, require_model
 from coarea.reduction.normals import normal_terms, restated
 from coarea.reduction.starts import find_starts
-from coarea.sampling.sample import seed_sequence
+from coarea.sampling.arguments import seed_sequence
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -25,9 +25,9 @@ from coarea.profiles.quadrature import Axes
 from coarea.profiles.table import points_of
 from coarea.reduction.laws import with_laws_exposed
 from coarea.reduction.reduce import centred, reduce_in_place
+from coarea.sampling.arguments import check_integer, seed_sequence
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
-from coarea.sampling.sample import check_integer, seed_sequence
 from coarea.sampling.trace import trace_name
 
 if TYPE_CHECKING:

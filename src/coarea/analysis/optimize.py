@@ -19,8 +19,8 @@ from coarea.model.model import Model, require_model
 from coarea.model.program import Values, element_label
 from coarea.reduction.reduce import Reduction, reduce_in_place
 from coarea.reduction.target import ReducedTarget
+from coarea.sampling.arguments import check_integer, seed_sequence
 from coarea.sampling.init import Init, read_init
-from coarea.sampling.sample import check_integer, seed_sequence
 
 if TYPE_CHECKING:
     from pandas import DataFrame

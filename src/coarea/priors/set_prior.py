@@ -28,7 +28,7 @@ from coarea.priors.pushforward import Chart, push_forward
 from coarea.priors.square import Square
 from coarea.profiles.plain import draws_of
 from coarea.reduction.density import Density, join
-from coarea.sampling.sample import seed_sequence
+from coarea.sampling.arguments import seed_sequence
 
 _DRAWS, _TESTED = 20_000, 2000
 # The share of a law that may lie where the quantity cannot go.

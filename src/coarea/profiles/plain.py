@@ -8,7 +8,7 @@ from coarea.model.edits import Function, with_derived
 from coarea.model.model import Model
 from coarea.reduction.lifting import Method
 from coarea.sampling.draws import Draws
-from coarea.sampling.sample import run
+from coarea.sampling.run import run
 
 CHAINS, STRETCHES = 4, 5
 BATCHES = CHAINS * STRETCHES

@@ -1,37 +1,25 @@
 """Draw from a model."""
 
 import os
-import secrets
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
-from importlib import import_module
-from numbers import Integral, Real
-from threading import Event
+from numbers import Real
 from typing import TYPE_CHECKING, Any, get_args
 
 import jax
-import numpy as np
 
-from coarea.compilation import Rowwise, one_blas_thread
-from coarea.errors import CoareaError, ModelError, SamplingWarning
-from coarea.mcmc.chain import Settings
+from coarea.errors import ModelError, SamplingWarning
 from coarea.model.model import Model, require_model
-from coarea.model.program import Arrays, Program
 from coarea.reduction.lifting import Method
-from coarea.reduction.target import ReducedTarget
-from coarea.sampling.chains import Job, run_in_batch, run_on_threads
-from coarea.sampling.checkpoint import Keeper, open_checkpoint
-from coarea.sampling.diagnostics import diagnose
-from coarea.sampling.draws import Draws, record
+from coarea.sampling.arguments import check_integer, seed_sequence
+from coarea.sampling.checkpoint import open_checkpoint
+from coarea.sampling.draws import Draws
 from coarea.sampling.identity import fingerprints, hash_arrays
 from coarea.sampling.init import Init, read_init
-from coarea.sampling.pieces import Pieces
-from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
-from coarea.sampling.ridges import REFUSALS, reductions
+from coarea.sampling.run import run
 from coarea.sampling.strain import strains
 from coarea.sampling.trace import VERSION, build_trace
 
@@ -171,106 +159,3 @@ def _interrupted(model: Model, draws: Draws) -> tuple["DataTree", list[str]]:
         f"{wanted:,} draws of each chain, and they have not been checked. With `checkpoint`, the "
         "same call goes on from there."
     ]
-
-
-def run(
-    model: Model,
-    draws: Draws,
-    warmup: int,
-    seed: np.random.SeedSequence,
-    init: Init | None = None,
-    method: Method = "auto",
-    target_accept: float | None = None,
-    progress: bool | None = False,
-    vectorize: bool = False,
-    *,
-    executor: Executor | None = None,
-    normals: Method | None = None,
-    keeper: Keeper | None = None,
-) -> tuple["DataTree", list[str]]:
-    """Fill `draws`. Returns the trace, and what is wrong with it.
-
-    `normals` is the method for the normal terms of the density, if it is not `method`.
-    """
-    search_seed, scout_seed = seed.spawn(2)
-    program, rng, chains = model.program, np.random.default_rng(search_seed), len(draws.stats)
-    given, keeper = None if init is None else read_init(program, init, chains), keeper or Keeper()
-
-    with (
-        one_blas_thread(),
-        progress_bar(progress, chains * (warmup + draws.iterations)) as report,
-        ExitStack() as stack,
-    ):
-        pool = ThreadPoolExecutor(1)
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        # What `keep` estimates is of the prior, so it must not see restated observations.
-        recording = replace(model.settled, program=draws.recording(model.settled.program))
-        for reduction in reductions(recording, method, normals or method, rng, given):
-            target = reduction.target
-            settings = Settings.usual(target, target_accept, vectorize)
-            constraints = zip(target.density.constraints, target.lifted, strict=True)
-            lifted = ", ".join(constraint.name for constraint, lift in constraints if lift)
-            draws.attrs = {"lifted": lifted, "solver": target.solver, "seed": _storable(seed)}
-            # The second core prepares the rest while the first compiles the sampler.
-            pieces = pool.submit(Pieces, reduction, scout_seed)
-            recorder = pool.submit(_recorder, target, draws)
-            job = Job(reduction, settings, pieces, warmup, seed, report, draws, keeper, Event())
-            try:
-                run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
-                break
-            except REFUSALS as error:  # A lifted normal term may leave too many pieces.
-                if job.started.is_set():
-                    raise
-                refusal = error
-        else:
-            raise refusal
-
-        start = reduction.positions(reduction.starts.points[:1])
-        noise = reduction.scale * rng.standard_normal((4, target.size))
-        scatter, _ = recorder.result()(start + noise)
-        is_isolated = target.rank >= target.density.layout.size
-        problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
-        keeper.save()
-        generated, failures = _generate(program, draws, seed)
-        trace = build_trace(model, draws, generated)
-        return trace, problems.result() + failures
-
-
-def _generate(
-    program: Program, draws: Draws, seed: np.random.SeedSequence
-) -> tuple[Arrays, list[str]]:
-    """A failure here must not cost the draws."""
-    if not (draws.generates and program.generate):
-        return {}, []
-    parameters = {name: draws.values[name] for name in program.parameters}
-    try:
-        generated = program.generate(parameters, seed.spawn(1)[0])
-    except CoareaError as error:
-        return {}, [f"The generated quantities are left out of the trace. {error}"]
-    unknown = sorted(set(draws.var_names or ()) - {*program.names, *generated})
-    return generated, [f"`var_names` has {name!r}, which is no variable." for name in unknown]
-
-
-def _storable(seed: np.random.SeedSequence) -> int | str:
-    entropy: Any = seed.entropy
-    return entropy if isinstance(entropy, int) and entropy < 2**63 else str(entropy)
-
-
-def check_integer(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or value < least:
-        raise ModelError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-
-
-def seed_sequence(seed: int | None) -> np.random.SeedSequence:
-    if seed is not None:
-        check_integer("seed", seed, 0)
-    # It is recorded in the trace, and netCDF holds no wider integer.
-    return np.random.SeedSequence(secrets.randbits(63) if seed is None else int(seed))
-
-
-def _recorder(target: ReducedTarget, draws: Draws) -> Rowwise:
-    width = target.size + sum(value[0, 0].size for value in draws.recorded.values())
-    recorder = Rowwise(record, (target, draws.wanted), target.size, width, batch=1024)
-    for module in ("arviz_base", "arviz_stats.base"):
-        import_module(module)
-    return recorder
