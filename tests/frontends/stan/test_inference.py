@@ -9,10 +9,10 @@ from tests.support import assert_mean
 
 STATEMENTS = """
 data { int N; vector[N] y; array[N] int edge; }
-parameters { real mu; real<lower=0> s; vector[N] t; vector[2] u; }
+parameters { real mu; real<lower=0> s; vector[N] t; vector[2] u; real<upper=mu> cut; }
 transformed parameters { vector[N] z = exp(t); }
 model {
-  mu ~ normal(0, 1);
+  mu ~ normal(0, 1); cut ~ std_normal();
   target += exponential_lpdf(s | 1) - exponential_lccdf(0 | 1) + normal_lpdf(t | mu, s);
   for (n in 1:N) y[n] ~ normal(t[n], 0.5);
   for (n in 1:N) z[n] ~ gamma(2, 1);
@@ -35,7 +35,7 @@ def test_statements_are_told_apart(load):
     assert run.normals.keys() == {"mu", "t", "y", "sum(t)", "u[1] (line 11)"}
     assert program.observed["y"].tolist() == DATA["y"]
     assert model.prior().log_terms.types[0].keys() == run.terms.keys() - program.likelihood
-    gap, scale = program.run(program.layout.unravel(np.arange(7.0))).normals["y"]
+    gap, scale = program.run(program.layout.unravel(np.arange(8.0))).normals["y"]
     assert (gap.tolist(), scale.tolist()) == ([-1.9, -2.5, -5], [0.5] * 3)
 
 

@@ -88,6 +88,7 @@ BAD_DATA = [
     ({"y": [1, "2,5", 3]}, "'y' must hold numbers, but it has '2,5'"),
     ({"y": np.ma.masked_equal([1, 2, 3], 2)}, "'y' has masked values"),
     ({"m": [[1, 2], [3, 4], [5, 6]]}, r"'m' is declared with the size \[2, 3\]"),
+    ({"m": np.full((2, 3), np.nan)}, "model.stan:3: .* NaN or infinite values in 'm'"),
     ({"m": [[1, 2, 3], [4]]}, "'m' is not rectangular"),
     ('{"n": 3}', "no variable 'N'. They do have 'n'"),
     ('{"N": 3,\n}', r"data.json:\d: this is not valid JSON"),

@@ -89,10 +89,14 @@ class Comparison:
                 break
         if not values:
             where = max(undefined, key=undefined.__getitem__, default=self._reference.name)
+            odd = [
+                repr(name) for name, x in self._reference.data.items() if not np.isfinite(x).all()
+            ]
+            hint = f" The data have NaN or infinite values in {', '.join(odd)}." * bool(odd)
             raise ModelError(
                 f"{where}: the log density or its gradient is not finite at any of {_ATTEMPTS} "
                 "random points, in Stan as in coarea. Check the data and the arguments of the "
-                "statement, and declare each parameter with the bounds of its support."
+                f"statement, and declare each parameter with the bounds of its support.{hint}"
             )
         ours, stans = np.array(sorted(values, key=lambda pair: abs(pair[1]))).T
         gaps = abs((ours - ours[0]) - (stans - stans[0]))

@@ -107,11 +107,12 @@ class Translation:
             traced,
             self._unconstrain,
             frozenset(terms.likelihood),
-            proper=frozenset(terms.proper),
             sources=terms.sources,
             unclassified=frozenset(terms.unclassified),
         )
-        return program, terms
+        # Bounds that move with other parameters cut off a mass that moves too.
+        proper = frozenset(x for x in terms.proper if program.parameters_behind({x}) == {x})
+        return replace(program, proper=proper), terms
 
     @np.errstate(all="ignore")
     def _unconstrain(self, values: Values) -> Values:
