@@ -92,11 +92,9 @@ def test_check_exits_with_one_on_a_fault(run):
     status, printed, _ = run(f"{command} --json")
     fault = next(x for x in json.loads(printed)["findings"] if x["quantity"] == "angle")
     assert (status, fault["kind"], fault["source"]) == (1, "wrong_jacobian", "polar.stan:12")
-    program = Path("examples/stan/polar.stan")
-    program.write_text(program.read_text().replace("+= log", "+= -log"))
-    status, printed, _ = run(command)
+    status, printed, _ = run(f"check {ELLIPSE}")
     assert status == 0
-    assert "polar.stan:13" in printed
+    assert printed.startswith("No findings")
 
 
 def test_compare_prints_its_table_and_saves_its_figure(run):
