@@ -83,6 +83,13 @@ def test_readings_may_be_data():
     )
 
 
+def test_a_prior_that_is_flat_along_the_constraint_has_no_conflict():
+    model = coarea.from_log_density(lambda p: -((p["x"][1:] - p["x"][:-1]) ** 2).sum(), {"x": 6})
+    report = coarea.conflict(model.constrain(total, 50.0), seed=1)
+    assert np.isnan([report.log_evidence, report.p_value]).all()
+    assert "none can be tested" in str(report)
+
+
 def test_more_equations_than_parameters_each_with_its_verdict():
     rows = np.random.default_rng(0).normal(size=(5, 2))
     values = rows @ [1.0, -1.0] + 0.1 * np.array([0.5, -0.5, 0.5, 0, 6])

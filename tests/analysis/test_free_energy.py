@@ -113,6 +113,34 @@ def test_bounds_and_other_constraints():
     assert_close(result, "mean_force", 1 / (5 - grid) - 1 / grid, 0.0)
 
 
+def well(x):
+    return 12 * (x**2 - 1) ** 2
+
+
+def test_a_coarse_grid_is_refined_for_the_mass_of_a_narrow_well():
+    model = coarea.from_log_density(lambda p: -well(p["x"]) - p["x"], {"x": ()})
+    grid, fine = np.linspace(-1.5, 1.5, 7), np.linspace(-2, 2, 4001)
+    result = coarea.free_energy(model, "x", grid, seed=1, draws=50)
+    exact = well(grid) + grid + np.log(np.trapezoid(np.exp(-well(fine) - fine), fine))
+    assert abs(result["free_energy"] - exact).max() < 0.003
+
+
+@pytest.mark.parametrize(
+    ("log_density", "quantity", "message"),
+    [
+        (lambda p: -square(p), lambda p: p["x"].max(), "has a corner"),
+        (lambda p: -square(p), lambda p: abs(p["x"][0]) + p["x"][1], "has a corner"),
+        (lambda p: jnp.where(p["x"][0] > 0, -square(p), -jnp.inf), lambda p: p["x"].sum(), "wall"),
+        (lambda p: (p["x"][0] > 0) - square(p), lambda p: p["x"].sum(), "a step"),
+    ],
+)
+def test_what_a_mean_force_would_miss_is_refused(log_density, quantity, message):
+    with pytest.raises(coarea.ModelError, match=message):
+        coarea.free_energy(
+            coarea.from_log_density(log_density, {"x": 3}), quantity, [0.5, 1], seed=1
+        )
+
+
 def test_an_angle_is_followed_round_the_circle():
     model, grid = independent(x=dist.Normal(np.array([1.0, 0.0]))), np.linspace(0, 2 * np.pi, 9)
     result = coarea.free_energy(model, lambda p: jnp.arctan2(p["x"][1], p["x"][0]), grid, seed=1)

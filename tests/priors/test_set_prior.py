@@ -116,6 +116,12 @@ def test_a_bijection_is_exact_far_into_the_tails():
     assert_density(model, exact, np.array([[-1, 0.1], [0.5, 2], [40, 1.0]]), 1e-9)
 
 
+def test_a_second_law_replaces_the_first():
+    model = normal(x=()).set_prior("x", dist.Uniform(-9, 9)).set_prior("x", dist.Normal(1, 0.5))
+    assert all(law.log_weight is None for law in model.laws)
+    assert_density(model, lambda x: -2 * (x[0] - 1) ** 2, np.array([[0.0], [1], [3]]), 1e-9)
+
+
 def test_a_bijection_of_many_elements_leaves_the_rest_of_one_term():
     model = normal(x=40, y=()).set_prior(lambda p: jnp.sinh(p["x"]), dist.Laplace())
 

@@ -22,10 +22,12 @@ def surface(axes, f, g):
 def test_a_gradient_integrates_to_its_potential(first, second, f, g):
     axes, edges = (first, second), Edges.of((first, second))
     values, gradients = surface(axes, f, g)
-    rises, errors = integrate(axes, edges, gradients[..., None], np.ones(len(edges.ends), bool))
+    rises, errors, sags = integrate(
+        axes, edges, gradients[..., None], np.ones(len(edges.ends), bool)
+    )
     heights, parts = potential(len(values), edges.ends, rises, np.ones(len(rises)))
     assert np.allclose(heights[:, 0], values - values[0], atol=1e-7)
-    assert errors.max() < 1e-7
+    assert max(errors.max(), (sags % 1).max()) < 1e-7
     assert not parts.any()
 
 

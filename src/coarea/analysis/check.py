@@ -11,7 +11,7 @@ from coarea.analysis.findings import Finding, Kind, describe
 from coarea.analysis.maps import Maps
 from coarea.analysis.report import Report
 from coarea.compilation import one_blas_thread
-from coarea.errors import ImproperError, InfeasibleError, ModelError
+from coarea.errors import CoareaError, InfeasibleError, ModelError
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
 from coarea.model.model import Model, require_model
@@ -145,7 +145,7 @@ def _conflicts(model: Model, seed: np.random.SeedSequence) -> Iterator[Finding]:
         if is_dear or not predictive.tested.any():
             return
         overall, logs = log_p_values(predictive, predictive.draw(predictive.given))
-    except ImproperError:  # That is a finding of its own.
+    except CoareaError:  # It is a finding of its own, or a size that `conflict` refuses.
         return
     threshold = np.log(SIGNIFICANT)
     culprits = {x: log for x, log in logs.items() if log < threshold - np.log(len(logs))}

@@ -120,8 +120,13 @@ def conflict(model: Model, *, seed: int | None = None) -> Conflict:
         notes.append("The evidence is infinite: the prior piles up at these very values.")
     if len(alone) == 1:
         alone = others = dict.fromkeys(alone, overall)
-    for problem in predictive.problems[:1]:
-        warnings.warn(f"In a run for `conflict`: {problem}", SamplingWarning, stacklevel=2)
+    if predictive.problems:
+        warnings.warn(
+            "A run for `conflict` did not mix well, so the figures are rough. Look for very heavy "
+            "tails, a flat direction, or a hierarchical prior that could be written non-centred.",
+            SamplingWarning,
+            stacklevel=2,
+        )
     verdicts = {
         name: Verdict(
             int(_rows(predictive, name).sum()), *np.exp([alone[name], others[name]]).tolist()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import qr
 
-from coarea.errors import ImproperError
+from coarea.errors import ImproperError, ModelError
 from coarea.geometry.rank import choose_rows, rank, row_sizes
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
@@ -24,6 +24,7 @@ from coarea.reduction.reduce import reduce
 # In units of a row's size, the scale that frees it.
 _FREE = 1e6
 _WORK, _MAX_NUMBERS = 1.5e6, 1e6
+_MAX_ENTRIES, _MAX_SEARCHED = 2_000_000, 2500
 
 
 class Sample(NamedTuple):
@@ -47,14 +48,13 @@ class Predictive:
         plain = tuple(replace(c, keep=(), measure="conditional") for c in model.constraints)
         model = replace(model, constraints=plain)
         inputs = set().union(*(behind(model.program, c) for c in plain))
-        self.model = marginal(model.prior(), inputs, self.rng)
-        self.has_proper_prior = is_proper = self._is_proper()
-        self.uses_data = bool(not is_proper and model.has_likelihood and model.program.likelihood)
+        self.has_proper_prior = self._take(marginal(model.prior(), inputs, self.rng))
+        has_data = model.has_likelihood and bool(model.program.likelihood)
+        self.uses_data = has_data and not self.has_proper_prior
         if self.uses_data:
-            self.model = marginal(model, inputs, self.rng)
-            is_proper = self._is_proper()
+            self._take(marginal(model, inputs, self.rng))
 
-        self.landscape = landscape = Landscape(Density.of(self.model), self.rng)
+        landscape = self.landscape
         slopes = np.asarray(landscape.survey.jacobians[:4])
         self.sizes = row_sizes(slopes)
         self._slopes = slopes / self.sizes[:, None]
@@ -64,17 +64,16 @@ class Predictive:
         independent = choose_rows(slopes, slopes, landscape.rigid).kept
         self.used = np.isin(np.arange(len(self.sizes)), [*independent, *landscape.soft])
         """Rigid rows that repeat others add nothing."""
-        self._loose = landscape.cloud.loose & (not is_proper)
         self.given = self._training(self.used)
         """The rows that the reference is conditioned on."""
         self.tested = self.used & ~self.given
 
-    def rank(self, rows: np.ndarray, columns: np.ndarray | slice = slice(None)) -> int:
-        slopes = self._slopes[:, rows][:, :, columns]
+    def rank(self, rows: np.ndarray, directions: np.ndarray | None = None) -> int:
+        slopes = self._slopes[:, rows] if directions is None else self._slopes[:, rows] @ directions
         return int(rank(slopes, np.ones(slopes.shape[1])).max()) if slopes.size else 0
 
     def is_confined_by(self, rows: np.ndarray) -> bool:
-        return self.rank(rows, self._loose) == self.rank(self.used, self._loose)
+        return self.rank(rows, self._flat) == self.rank(self.used, self._flat)
 
     def draw(self, given: np.ndarray, slack: np.ndarray | None = None) -> Sample:
         """With these rows as they are stated, and the others widened by `slack`, or left free."""
@@ -116,19 +115,30 @@ class Predictive:
     def rows_of(self, constraint: Constraint) -> np.ndarray:
         return self.landscape.density.rows_of(constraint)
 
-    def _is_proper(self) -> bool:
+    def _take(self, model: Model) -> bool:
+        """Make this the reference. Returns whether it is proper without its constraints."""
+        m, n = sum(c.size for c in model.constraints), model.program.layout.size
+        if m * n > _MAX_ENTRIES:
+            raise ModelError(
+                f"`conflict` takes up to {_MAX_ENTRIES:,} equations × coordinates, and the model "
+                f"has {m:,} × {n:,}. Ask about fewer constraints at a time."
+            )
+        self.model, self.landscape = model, Landscape(Density.of(model), self.rng)
+        self._flat = _level_directions(self.landscape)
         try:
-            reduce(replace(self.model, constraints=()), "auto", self.rng)
+            reduce(replace(model, constraints=()), "auto", self.rng)
         except ImproperError:
+            (loose,) = np.nonzero(self.landscape.cloud.loose)
+            self._flat = np.hstack([self._flat, np.arange(n)[:, None] == loose])
             return False
-        return True
+        return not self._flat.size
 
     def _training(self, rows: np.ndarray) -> np.ndarray:
         """As many rows as there are flat directions: soft ones first, and those well apart."""
-        count, chosen = self.rank(rows, self._loose), np.zeros(len(rows), bool)
+        count, chosen = self.rank(rows, self._flat), np.zeros(len(rows), bool)
         if count:
             is_soft = np.isin(np.arange(len(rows)), self.landscape.soft)
-            slopes = self._slopes[0][:, self._loose] * (rows * (1e-3 + is_soft))[:, None]
+            slopes = self._slopes[0] @ self._flat * (rows * (1e-3 + is_soft))[:, None]
             chosen[qr(slopes.T, mode="r", pivoting=True)[1][:count]] = True
         return chosen
 
@@ -146,3 +156,21 @@ class Predictive:
         scale = np.hypot(0.0 if constraint.scale is None else constraint.scale, slack[rows])
         parts = {"value": constraint.value, "elements": constraint.elements, "scale": scale}
         return replace(constraint, **{x: y[used] for x, y in parts.items()}) if used.any() else None  # type: ignore[arg-type]
+
+
+def _level_directions(landscape: Landscape) -> np.ndarray:
+    """As columns: those that no gradient has a part in, such as the mean of spatial effects."""
+    size, cloud = landscape.probe.size, landscape.cloud
+    count = size + size // 4 + 16
+    if size > _MAX_SEARCHED:
+        return np.zeros((size, 0))
+    heights, slopes = landscape.probe.log_density(
+        cloud.draw(landscape.rng, count, np.resize([1.0, 5.0], count))
+    )
+    # A uniform prior between walls has no gradient either.
+    if not np.isfinite(heights).all():
+        return np.zeros((size, 0))
+    slopes = slopes * cloud.scale
+    slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
+    squares, directions = np.linalg.eigh(slopes.T @ slopes)
+    return directions[:, squares < 1e-13 * len(slopes)]

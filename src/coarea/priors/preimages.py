@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from coarea.geometry.feasible import descend
-from coarea.geometry.rank import involved_columns
+from coarea.geometry.rank import involved_columns, row_sizes
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
 from coarea.reduction.density import Density
@@ -26,7 +26,9 @@ class Preimages:
         self.landscape = landscape = Landscape(density, rng)
         self.rows = density.rows_of(constraint)
         self._held = np.setdiff1d(landscape.rigid, self.rows)
-        self._linearise = landscape.probe.linearise(np.append(self._held, self.rows))
+        rows = np.append(self._held, self.rows)
+        self._linearise = landscape.probe.linearise(rows)
+        self._sizes = row_sizes(landscape.survey.jacobians)[rows]
         self.involved = involved_columns(landscape.survey.jacobians[:, self.rows])
         self.scale = landscape.cloud.scale
 
@@ -70,7 +72,9 @@ class Preimages:
         levels = np.pad(values - self._value, [(0, 0), (len(self._held), 0)])
         descent = descend(self._linearise, starts, self.scale, 100, 1e-12, levels=levels)
         has_density = np.isfinite(self.landscape.probe.log_density(descent.points)[0])
-        return descent.points, descent.feasible & has_density
+        # A gradient that overflows makes any residual look small.
+        is_near = (np.abs(descent.residuals) < 1e-3 * (self._sizes + np.abs(levels))).all(axis=1)
+        return descent.points, descent.feasible & has_density & is_near
 
     def _distinct(self, points: np.ndarray) -> np.ndarray:
         offsets = ((points[:, None] - points) / self.scale)[..., self.involved]

@@ -89,8 +89,8 @@ class _Wanted:
                 f"{what} lies on {support}, which has fewer dimensions than the quantity. Give "
                 "the law of the elements that are free."
             )
-        if not np.isfinite(self.draws).all():
-            raise ModelError(f"{what} has draws that are not finite. Check its arguments.")
+        if not np.isfinite(self.draws).all() or not np.any(support(self.draws.reshape(-1, *shape))):
+            raise ModelError(f"{what} has no valid draws. Check its arguments.")
 
     def log_density(self, value: Array) -> Array:
         value = value.reshape(self._shape)

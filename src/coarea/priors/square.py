@@ -3,7 +3,7 @@
 It is the sum over the inverse branches of density / abs det J.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +102,9 @@ class Square:
             terms |= {f"Jacobian of {name}": power * adjustment}
             return evaluation._replace(terms=evaluation.terms | terms)
 
+        # An earlier law that is divided out must not come back as a coordinate.
+        laws = (replace(x, log_weight=None, reach=None) if x.term in own else x for x in model.laws)
+        model = replace(model, laws=tuple(laws))
         return self.with_side(with_run(model, run, proper=program.proper - self.inputs), name)
 
     def _gaps(self, coordinates: Array) -> Array:

@@ -25,6 +25,7 @@ from coarea.mcmc.jumps import Atlas
 from coarea.mcmc.rattle import Outcome
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
+from coarea.profiles.corners import RoughError, require_smooth
 from coarea.profiles.force import Force
 from coarea.profiles.plain import CHAINS, batch_means, disagreement
 from coarea.reduction.reduce import Reduction, reduce_in_place
@@ -103,6 +104,8 @@ class Levels:
             if neighbour is None:
                 return self._search(model, seed, rng)
             return self._carry(model, neighbour, seed, rng)
+        except RoughError:
+            raise
         except CoareaError as error:
             return error.with_traceback(None)
         finally:
@@ -114,6 +117,7 @@ class Levels:
         reduction = reduce_in_place(model, "auto", rng)
         if divergence := reduction.mass.divergence():
             raise divergence.error
+        require_smooth(reduction.starts)
         target = reduction.target
         with ThreadPoolExecutor(1) as pool:
             rest = pool.submit(lambda: (Force(reduction), Pieces(reduction, seed.spawn(1)[0])))

@@ -179,7 +179,7 @@ class Survey:
         is_open = is_whole & (least <= seen[:, ::-1]).all(axis=1)
         weight = np.ones(len(middles)) if self._importance is None else self._importance(middles)
         while True:
-            rises, errors = integrate(self._axes, edges, forces, is_open)
+            rises, errors, sags = integrate(self._axes, edges, forces, is_open)
             # Errors in far tails are kept in bounds too, since data may lead there.
             faults = errors * np.maximum(weight, 0.03)
             if faults.max() < _BROKEN:
@@ -187,7 +187,13 @@ class Survey:
             is_open[np.argmax(faults)] = False
         is_cut = is_whole & ~is_open
         needs = np.where(faults > 0.3 * standard_error(rises), faults, 0) + is_cut
-        if self._importance is not None:
+        rises[:, -1] += errors
+        energies, segments = _heights(len(points), edges, rises, is_open)
+        if self._importance is None:  # Between the nodes, only the mass is wanted.
+            lows = energies[edges.ends, 0].min(axis=1)
+            needs += sags * np.maximum(np.exp(lows.min() - lows), sags >= 1)
+        else:
+            needs += sags * np.maximum(weight, 0.03)
             needs += is_limit * weight * np.ptp(self._ranks(points)[edges.ends], axis=1).sum(axis=1)
         has_jumps = np.array([isinstance(x, Level) and x.has_jumps for x in results])
         is_dear = has_jumps[edges.ends].any(axis=1)
@@ -195,8 +201,6 @@ class Survey:
         order = np.argsort(-needs)[: np.sum(needs > _FINE[len(self._axes)])]
         wanted = list(dict.fromkeys((edges.axis[x], middles[x, edges.axis[x]]) for x in order))
 
-        rises[:, -1] += errors
-        energies, segments = _heights(len(points), edges, rises, is_open)
         cells = _cells(self._axes, edges, is_open, segments)
         profile = Profile(self._axes, energies, forces, segments, cells, results, middles[is_cut])
         return profile, wanted

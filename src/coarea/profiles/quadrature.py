@@ -14,8 +14,8 @@ from coarea.profiles.plain import standard_error
 
 Axes = tuple[np.ndarray, ...]
 
-_STENCIL = 5
-GAUSS, GAUSS_WEIGHTS = (x / 2 for x in np.polynomial.legendre.leggauss(3))
+_STENCIL, _NARROW = 5, 25.0
+_GAUSS, _GAUSS_WEIGHTS = (x / 2 for x in np.polynomial.legendre.leggauss(3))
 
 
 class Edges(NamedTuple):
@@ -42,13 +42,14 @@ class Edges(NamedTuple):
 
 def integrate(
     axes: Axes, edges: Edges, forces: np.ndarray, is_open: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rise along each open edge, and the error that is due to the spacing of the nodes.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rise along each open edge, its error from the nodes' spacing, and a table's error there.
 
     Each edge takes the polynomial through the nearest nodes that open edges join it to. The error
     is how far that is from the polynomial of one degree less, beyond what noise explains.
     """
     rises, errors = np.zeros((len(is_open), forces.shape[-1])), np.zeros(len(is_open))
+    sags = np.zeros(len(is_open))
     runs = np.cumsum((edges.place == 0) | ~is_open)
     for run in np.unique(runs[is_open]):
         members = np.flatnonzero((runs == run) & is_open)
@@ -59,11 +60,18 @@ def integrate(
             width = places[index + 1] - places[index]
             offsets = (places - places[index]) / width - 0.5
             stencil = _stencil(offsets)
-            fine, coarse = (_at_gauss(offsets[x]) @ values[x] for x in (stencil, stencil[:-1]))
-            rises[edge] = width * GAUSS_WEIGHTS @ fine
+            fine, coarse = (
+                _lagrange(offsets[x], _GAUSS) @ values[x] for x in (stencil, stencil[:-1])
+            )
+            rises[edge] = width * _GAUSS_WEIGHTS @ fine
             misfit = np.abs(fine - coarse)[:, 0] - 3 * standard_error(fine - coarse)
-            errors[edge] = width * GAUSS_WEIGHTS @ np.maximum(misfit, 0)
-    return rises, errors
+            errors[edge] = width * _GAUSS_WEIGHTS @ np.maximum(misfit, 0)
+            half = _GAUSS_WEIGHTS @ _lagrange(offsets[stencil], _GAUSS / 2 - 0.25) @ values[stencil]
+            turn = width * (values[index + 1] - values[index])
+            sag = (width * half - rises[edge]) / 2 + turn / 8
+            # A well that is much narrower than the edge defeats the quadrature of its mass.
+            sags[edge] = max(abs(sag[0]) - 3 * standard_error(sag), 0) + (turn[0] > _NARROW)
+    return rises, errors, sags
 
 
 def _stencil(offsets: np.ndarray) -> list[int]:
@@ -77,10 +85,10 @@ def _stencil(offsets: np.ndarray) -> list[int]:
     return chosen
 
 
-def _at_gauss(offsets: np.ndarray) -> np.ndarray:
-    """Lagrange's weights for the values at the Gauss points."""
+def _lagrange(offsets: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The weights that interpolate values at the offsets to these places."""
     own = np.eye(len(offsets), dtype=bool)
-    factors = (GAUSS[:, None, None] - offsets) / (offsets[:, None] - offsets + own)
+    factors = (places[:, None, None] - offsets) / (offsets[:, None] - offsets + own)
     return np.where(own, 1.0, factors).prod(axis=2)
 
 

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coarea.profiles.quadrature import GAUSS, GAUSS_WEIGHTS, Axes
+from coarea.profiles.quadrature import Axes
+
+_PLACES, _WEIGHTS = (x / 2 for x in np.polynomial.legendre.leggauss(7))
 
 
 class Table(NamedTuple):
@@ -52,11 +54,11 @@ class Table(NamedTuple):
 
 
 def gauss_grid(axes: Axes) -> tuple[Axes, np.ndarray]:
-    """Three places in each interval of each axis, and the volume that each point stands for."""
+    """Some places in each interval of each axis, and the volume that each point stands for."""
     places = tuple(
-        ((x[1:] + x[:-1])[:, None] / 2 + np.outer(np.diff(x), GAUSS)).ravel() for x in axes
+        ((x[1:] + x[:-1])[:, None] / 2 + np.outer(np.diff(x), _PLACES)).ravel() for x in axes
     )
-    widths = [np.outer(np.diff(x), GAUSS_WEIGHTS).ravel() for x in axes]
+    widths = [np.outer(np.diff(x), _WEIGHTS).ravel() for x in axes]
     return places, points_of(tuple(widths)).prod(axis=1)
 
 
