@@ -125,6 +125,16 @@ def test_a_coarse_grid_is_refined_for_the_mass_of_a_narrow_well():
     assert abs(result["free_energy"] - exact).max() < 0.003
 
 
+def test_wells_in_another_coordinate_are_weighted_at_every_level():
+    model = coarea.from_log_density(
+        lambda p: -well(p["x"]) - (p["y"] - p["x"]) ** 2 / 2, {"x": (), "y": ()}
+    )
+    grid, x = np.linspace(-1, 1, 9), np.linspace(-2, 2, 4001)[:, None]
+    weights = np.exp(-well(x) - (grid - x) ** 2 / 2)
+    result = coarea.free_energy(model, "y", grid, seed=1, draws=500)
+    assert_close(result, "mean_force", grid - (x * weights).sum(0) / weights.sum(0), grid - 1)
+
+
 @pytest.mark.parametrize(
     ("log_density", "quantity", "message"),
     [

@@ -39,6 +39,8 @@ _SETTINGS = Settings(0.85, 8)
 _WARMUP, _REWARM = 250, 60
 # Chains that mix stay below this disagreement 199 times in 200.
 _AGREEING = 1.85
+# One round of fits misses one of two equal wells 1 time in 8, and there are many levels.
+_ROUNDS = 4
 _PILOT, _COUNTED = 128, 128
 # A piece with this many of the counted draws would hardly be missed at a level close by.
 _CONSPICUOUS = 7
@@ -114,7 +116,7 @@ class Levels:
     def _search(
         self, model: Model, seed: np.random.SeedSequence, rng: np.random.Generator
     ) -> Level:
-        reduction = reduce_in_place(model, "auto", rng)
+        reduction = reduce_in_place(model, "auto", rng, rounds=_ROUNDS)
         if divergence := reduction.mass.divergence():
             raise divergence.error
         require_smooth(reduction.starts)

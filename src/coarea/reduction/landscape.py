@@ -20,11 +20,17 @@ class Landscape:
     """
 
     def __init__(
-        self, density: Density, rng: np.random.Generator, hint: np.ndarray | None = None
+        self,
+        density: Density,
+        rng: np.random.Generator,
+        hint: np.ndarray | None = None,
+        rounds: int = 1,
     ) -> None:
+        """More `rounds` of fitting find more of the density's own modes."""
         self.density, self.rng = density, rng
         self.probe = Probe(density)
-        self.cloud: Cloud = fit_cloud(self.probe, rng, hint)
+        clouds = [fit_cloud(self.probe, rng, hint) for _ in range(rounds)]
+        self.cloud: Cloud = clouds[0]._replace(centres=np.vstack([x.centres for x in clouds]))
         self.survey = RowSurvey(self.probe, self.cloud, rng)
         constraints = density.constraints
         self.rigid = self.varying_rows([not c.is_soft for c in constraints])

@@ -104,11 +104,17 @@ def reduce(
 
 @np.errstate(all="ignore")
 def reduce_in_place(
-    model: Model, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
+    model: Model,
+    method: Method,
+    rng: np.random.Generator,
+    init: np.ndarray | None = None,
+    rounds: int = 1,
 ) -> Reduction:
     """A target whose positions begin with the model's own coordinates."""
     model = centred(model, rng)
-    landscape = Landscape(Density.of(model), rng, None if init is None else np.nan_to_num(init))
+    landscape = Landscape(
+        Density.of(model), rng, None if init is None else np.nan_to_num(init), rounds
+    )
     starts = find_starts(landscape, init)
     if error := starts.degeneracy():
         raise error
