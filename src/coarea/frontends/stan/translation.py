@@ -100,7 +100,9 @@ class Translation:
             log_jacobians = {name: jnp.asarray(x) for name, x in log_jacobians.items()}
             return Evaluation(values, terms.terms, terms.subjects, log_jacobians, terms.normals)
 
-        traced, terms = trace(run, layout.types, self.name).folded(), found[0]
+        # Selecting drops what the abandoned attempts at loops computed.
+        traced = trace(run, layout.types, self.name).select(lambda run: run)
+        (terms,) = found
         program = Program(
             layout,
             tuple(name for name in names if name not in layout.slices),
