@@ -142,7 +142,7 @@ def milk():
 PROBLEMS = {problem.__name__: problem for problem in (torus, sphere, stiefel, curve, chain, milk)}
 
 
-def run_chain(problem, seed, warmup, draws):
+def run_chain(problem, seed, warmup, draws, max_tree_depth=10):
     """One chain's draws of the parameters, and the seconds that its sampling phase took."""
     system = mici.systems.DenseConstrainedEuclideanMetricSystem(
         problem.potential,
@@ -154,7 +154,9 @@ def run_chain(problem, seed, warmup, draws):
         dens_wrt_hausdorff=problem.hessian_product is None,
     )
     integrator = mici.integrators.ConstrainedLeapfrogIntegrator(system)
-    sampler = mici.samplers.DynamicMultinomialHMC(system, integrator, np.random.default_rng(seed))
+    sampler = mici.samplers.DynamicMultinomialHMC(
+        system, integrator, np.random.default_rng(seed), max_tree_depth=max_tree_depth
+    )
     adapters = [mici.adapters.DualAveragingStepSizeAdapter()]
     if isinstance(problem.metric, str) and problem.metric == "diagonal":
         adapters.append(mici.adapters.OnlineVarianceMetricAdapter())

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import coarea
 
-GRID = np.linspace(-np.pi, np.pi, 37)
+GRID = np.linspace(-np.pi, np.pi, 25)
 
 
 def torsion(angle):
@@ -42,7 +42,8 @@ CHAIN = coarea.from_log_density(
 
 
 def main():
-    result = coarea.free_energy(CHAIN.constrain("lengths", 1.0), "dihedral", GRID, seed=1)
+    rigid = CHAIN.constrain("lengths", 1.0)
+    result = coarea.free_energy(rigid, "dihedral", GRID, seed=1, draws=100)
     exact = torsion(GRID) + np.log(np.trapezoid(np.exp(-torsion(GRID)), GRID))
     print(
         f"The profile is within {np.abs(result.free_energy - exact).max():.3f} kT of the exact one."

@@ -37,7 +37,7 @@ SOLUTION = coarea.from_log_density(
 
 
 def main():
-    result = coarea.free_energy(SOLUTION, "length", GRID, seed=1)
+    result = coarea.free_energy(SOLUTION, "length", GRID, seed=1, draws=100)
     # Alone, the dimer gains entropy with its length, as the circle on which one end lies grows.
     alone = bond(GRID) - np.log(GRID)
     alone += np.log(np.trapezoid(np.exp(-alone), GRID))

@@ -36,7 +36,7 @@ def main():
     figure = Figure(figsize=(5, 3.6), layout="constrained")
     ax, grid = figure.subplots(), np.linspace(-1, 1, 201)
     for name, (model, shape) in MOLECULES.items():
-        cosine = coarea.sample(model, draws=100_000, seed=1).posterior["cosine"].values
+        cosine = coarea.sample(model, draws=40_000, seed=1).posterior["cosine"].values
         print(f"{name}: E[c²] = {np.mean(cosine**2):.4f} ± {array_stats.mcse(cosine**2):.4f}")
         density, edges = np.histogram(cosine, 12, (-1, 1), density=True)
         (dots,) = ax.plot((edges[1:] + edges[:-1]) / 2, density, "o", label=name)

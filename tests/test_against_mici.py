@@ -17,7 +17,7 @@ def test_both_samplers_agree_on_the_ellipse():
         hessian_product=lambda q, w: w[0] * [2 / 9, 2],
         start=np.array([3.0, 0.0]),
     )
-    theirs = mici_problems.run_chain(problem, seed=1, warmup=100, draws=1800)[0][None, :, 0] ** 2
+    theirs = mici_problems.run_chain(problem, 1, 100, 2400, max_tree_depth=3)[0][None, :, 0] ** 2
     ours = posterior(flat(x=(), y=()).constrain(ellipse, 1.0))["x"] ** 2
     error = np.hypot(array_stats.mcse(theirs), array_stats.mcse(ours))
     assert abs(theirs.mean() - ours.mean()) < 4 * error < 0.7  # The other measure is 1.02 away.

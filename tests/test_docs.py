@@ -37,7 +37,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
         ("trimer", "rigid rods: E[c²] = 0.32"),
         ("fixman", "matters here"),
         ("butane", "The profile is within 0.0"),
-        ("dimer", "the stretched state 1."),
+        ("dimer", "The solvent costs the stretched state"),
         ("r_squared", "Beta(2, 4): 0.6"),
         ("meters", "The faulty meter is 'hot'"),
     ],

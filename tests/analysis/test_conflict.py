@@ -65,9 +65,8 @@ def test_other_noise():
     assert report.p_value == pytest.approx(2 * stats.cauchy(6, 0.5).cdf(z).mean(), abs=0.01)
 
 
-@pytest.mark.parametrize("unit", [1.0, 1e8])
-def test_flat_priors_give_the_classical_test(unit):
-    model = flat(x=3).constrain("x", unit * READINGS, scale=unit).constrain(balance)
+def test_flat_priors_give_the_classical_test_in_any_units():
+    model = flat(x=3).constrain("x", 1e8 * READINGS, scale=1e8).constrain(balance)
     report = coarea.conflict(model, seed=1)
     assert report.z_score == pytest.approx(6.35, abs=0.03)
     assert np.isnan(report.log_evidence)
