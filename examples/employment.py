@@ -1,6 +1,6 @@
 """Reconcile forecasts of US employment, so that each sector is the sum of its parts.
 
-Fifteen series are forecast a year ahead, one at a time, and then conditioned on adding up. The data
+Fifteen series get independent forecasts a year ahead, which are conditioned on adding up. The data
 are thousands of jobs at the end of each quarter, from the US Bureau of Labor Statistics. They are
 in the public domain, and come from the package vega_datasets 0.9.0 (`us-employment`).
 """
