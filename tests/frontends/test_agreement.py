@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 import pymc as pm
 import pytest
 from numpyro.distributions import constraints
+from scipy import stats
 
 import coarea
 from tests.support import assert_mean
@@ -57,3 +58,14 @@ def test_two_rates_given_their_total(build, tmp_path):
     prior = first * (5 - first) ** 2
     exact = np.average(first, weights=prior * first**4 * np.exp(-first))
     assert_mean(trace.posterior["rate"][..., 0], exact, np.average(first, weights=prior))
+
+
+def test_the_analyses_take_a_pymc_model():
+    """The total is Gamma(5, 1) under the prior."""
+    model = with_pymc(None)
+    report = coarea.conflict(model.constrain("total", 5.0), seed=1)
+    assert abs(report.log_evidence - stats.gamma(5).logpdf(5)) < 4 * report.log_evidence_se < 0.15
+    wanted = model.set_prior("total", dist.Gamma(9.0, 3.0)).prior()
+    profile = coarea.free_energy(wanted, "total", [2.0, 4.0], seed=1, draws=100)
+    miss = abs(profile["mean_force"] - (3 - 8 / profile["total"]))
+    assert (miss < 4 * profile["mean_force_se"] + 0.02).all()
