@@ -15,9 +15,7 @@ from coarea.sampling.arguments import seed_sequence
 try:
     from matplotlib import pyplot
 except ImportError as error:
-    raise ImportError(
-        'coarea.plots needs matplotlib. Install it with: pip install "matplotlib>=3.9"'
-    ) from error
+    raise ImportError('coarea.plots needs matplotlib: pip install "coarea[plots]"') from error
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,7 +19,7 @@ from coarea.reduction.density import Density
 from coarea.reduction.landscape import Landscape
 from coarea.reduction.reduce import Reduction, build_target, centred
 from coarea.reduction.starts import Starts, find_starts
-from coarea.sampling.sample import seed_sequence
+from coarea.sampling.arguments import seed_sequence
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -76,7 +76,7 @@ def _check(model: Any) -> None:
         import pymc
         import pytensor
     except ImportError as error:
-        raise CoareaError(f"`from_pymc` needs PyMC: pip install 'coarea[pymc]' ({error})") from None
+        raise CoareaError(f'`from_pymc` needs PyMC ({error}): pip install "coarea[pymc]"') from None
     if not isinstance(model, pymc.Model):
         raise ModelError(f"`from_pymc` takes a pymc.Model, not {type(model).__name__}.")
     if pytensor.config.floatX != "float64":

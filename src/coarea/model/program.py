@@ -39,6 +39,8 @@ class Parameter(NamedTuple):
     elementwise: bool
     """Whether its bijector maps each coordinate to one element."""
     bounded: bool
+    radial: bool = False
+    """Whether its value is only the direction of its coordinates, along their last axis."""
 
 
 @jax.tree_util.register_static

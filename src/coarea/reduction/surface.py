@@ -68,8 +68,11 @@ def _declared_jacobian(
         return rows
 
     def declared(block: Array) -> Array:
-        values = density.values(coordinates.at[inside].set(block))
-        return join([values[name].ravel() for name in coupled])
+        point = coordinates.at[inside].set(block)
+        values, free = density.values(point), density.layout.unravel(point)
+        # No row depends on the length behind a direction, but D needs it to have full rank.
+        lengths = [(free[p.name] ** 2).sum(axis=-1).ravel() for p in density.layout if p.radial]
+        return join([values[name].ravel() for name in coupled] + lengths)
 
     is_coupled = density.layout.per_coordinate([p.name in coupled for p in density.layout])
     inside = np.flatnonzero(is_coupled)

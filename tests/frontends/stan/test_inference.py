@@ -1,10 +1,15 @@
 """Sampling and auditing Stan programs."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import integrate
 
 import coarea
+from coarea.geometry.gram import Dense
+from coarea.geometry.rank import Rows
+from coarea.reduction.density import Density
+from coarea.reduction.surface import Surface, coupled_parameters
 from tests.support import assert_mean
 
 STATEMENTS = """
@@ -72,6 +77,20 @@ def test_a_tight_statement_is_lifted_and_keeps_stans_posterior(load):
     assert not np.array_equal(draws["count"][0], draws["count"][1])
     assert np.allclose(draws["table"][..., 0, 1], draws["y"])
     assert np.allclose(draws["table"][..., 1, 0], draws["p"][..., 0])
+
+
+def test_the_surface_measure_on_a_unit_vector_is_arc_length(load):
+    model = load("parameters { unit_vector[3] u; }")
+    model = model.constrain(lambda p: p["u"][0] * p["u"][1], 0.2, measure="surface")
+    density = Density.of(model)
+    surface = Surface(Rows((0,)), Dense(None), coupled_parameters(model.program))
+    point = np.array([1.0, 2.0, 2.0])
+    u = point / 3
+    slope = np.array([u[1], u[0], 0])
+    tangential = np.linalg.norm(slope - u * (u @ slope))
+    assert float(jax.jit(surface.half_log_gram)(density, point)) == pytest.approx(
+        np.log(tangential)
+    )
 
 
 AUDITED = """

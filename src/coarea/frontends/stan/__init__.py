@@ -36,6 +36,5 @@ def require_extra(*packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
             raise CoareaError(
-                f"Stan programs need the package {package}. In a checkout of coarea, install it "
-                'with: pip install ".[stan]"'
+                f'Stan programs need the package {package}: pip install "coarea[stan]"'
             )

@@ -71,7 +71,11 @@ class Translation:
         }
         layout = Layout(
             Parameter(
-                name, kind.free_shape, not kind.is_structured, not (free or "sum_to" in kind.base)
+                name,
+                kind.free_shape,
+                elementwise=not kind.is_structured,
+                bounded=not (free or "sum_to" in kind.base),
+                radial=kind.base == "unit_vector",
             )
             for name, free in is_free.items()
             if prod((kind := blocks.types[name]).free_shape)
