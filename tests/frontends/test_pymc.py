@@ -180,5 +180,5 @@ def test_what_is_not_a_model_and_a_missing_extra(monkeypatch):
     with pytest.raises(ModelError, match=r"takes a pymc\.Model, not function"):
         coarea.from_pymc(regions)
     monkeypatch.setitem(sys.modules, "pymc", None)
-    with pytest.raises(CoareaError, match=r"pip install 'coarea\[pymc\]'"):
+    with pytest.raises(CoareaError, match=r'pip install "coarea\[pymc\]"'):
         coarea.from_pymc(None)

@@ -141,7 +141,7 @@ def test_missing_files_and_packages_are_named(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match=r"Cannot read the data file .*absent.json"):
         coarea.from_stan(EXAMPLE, tmp_path / "absent.json")
     monkeypatch.setattr(stan, "find_spec", lambda name: None)
-    with pytest.raises(coarea.CoareaError, match=r'pip install "\.\[stan\]"'):
+    with pytest.raises(coarea.CoareaError, match=r'pip install "coarea\[stan\]"'):
         coarea.from_stan(EXAMPLE)
 
 
