@@ -14,6 +14,7 @@ import pytest
 import xarray
 from scipy import integrate
 
+import coarea
 from coarea import cli
 from coarea.cli import cmdstan
 from coarea.cli.files import Output
@@ -110,7 +111,7 @@ def test_both_sides_and_the_scale_are_stan_expressions():
     translation = Translation(folder / "ellipse.stan", folder / "ellipse.json")
     values = {"x": np.array(2.0), "y": np.array(5.0), "level": np.array(7.0)}
     for equation, scale, gaps, scales in (
-        ("1 / 2 + width = level", None, [4], [0]),
+        ("1 %/% 2 + width = level", None, [4], [0]),
         ("[x, y] * 2 = [measured, y >= x]", "0.1 * width", [2.5, 9], [0.3, 0.3]),
         ("{x, y} = 1", "exp(x - 2)", [1, 4], [1, 1]),
         ("(x + y) = (x)", "0", [5], [0]),
@@ -129,6 +130,7 @@ ERRORS = {
     f"sample {ELLIPSE} --constrain 'width = 1'": "depends on no parameter",
     f"sample {ELLIPSE} --constrain 'x = 1' --scale=-1": "is negative",
     f"sample {ELLIPSE} --constrain 'x = 1' --scale 1 --scale 2": "2 --scale options for 1",
+    f"sample {ELLIPSE} --constrain 'x = 1/2'": "rounds a quotient of integers",
     f"sample {ELLIPSE} --measure surface": "add one with --constrain",
     f"sample {ELLIPSE} --output fit.txt": "must end in .nc or .csv",
     f"sample {ELLIPSE} --output absent/fit.nc": "Cannot write absent/fit.nc",
@@ -143,6 +145,21 @@ def test_an_error_is_one_message(command, run):
     assert message.startswith("Error: ")
     assert ERRORS[command] in message
     assert [path.name for path in Path().iterdir()] == ["examples"]
+
+
+def test_an_interrupted_run_does_not_replace_a_whole_one(run, monkeypatch):
+    def interrupted(*arguments, **options):
+        trace = sample(*arguments, **options)
+        trace.attrs["incomplete"] = 1
+        return trace
+
+    sample, command = coarea.sample, next(x for x in SHOWN if x.endswith("fit.nc"))
+    monkeypatch.setattr(coarea, "sample", interrupted)
+    Path("fit.nc").write_text("whole")
+    assert run(f"{command} --force --checkpoint progress")[0] == 130
+    assert Path("fit.nc").read_text() == "whole"
+    assert Path("fit-incomplete.nc").exists()
+    assert Path("progress/state.npz").exists()
 
 
 def test_output_is_whole_or_absent(tmp_path):

@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_info
 
 import coarea
 from coarea import CoareaError, ModelError, SamplingWarning
-from coarea.sampling import checkpoint, sample
+from coarea.sampling import checkpoint, run
 from coarea.sampling.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::coarea.SamplingWarning")
@@ -70,7 +70,7 @@ def after_chunks(action):
     def bar(show, total):
         yield lambda phase, _: action(phase, next(numbers))
 
-    with mock.patch.object(sample, "progress_bar", bar):
+    with mock.patch.object(run, "progress_bar", bar):
         yield
 
 

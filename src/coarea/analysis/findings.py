@@ -25,6 +25,10 @@ Kind = Literal[
 _FAULTS: tuple[Kind, ...] = ("singular", "infeasible", "tilted_prior", "improper", "conflict")
 _FAULTS += ("missing_jacobian", "wrong_jacobian")
 _NOT_DUE = " Its inputs have a prior of their own, so no Jacobian is due."
+_ON_DATA = (
+    " But if its left side transforms data by parameters, as (y - mu) / sigma does, the Jacobian "
+    "with respect to the data is due, and `check` has not judged that."
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ def describe(
         yield finding(
             "over_identified",
             f"{shape}: more equations than parameters. That is a valid likelihood at any positive "
-            "scale, but there is in general no rigid limit, and no Jacobian or Gram term.",
+            "scale, but there is in general no rigid limit, and no Jacobian or Gram term."
+            + _ON_DATA
+            * one.is_statement,
         )
     elif one.rank < m and not is_infeasible:
         effect = "Each still counts as evidence" if one.is_soft else "The others can stay"

@@ -75,6 +75,9 @@ def sample(
     seed: Seed = None,
     method: Annotated[Method, typer.Option(help="For soft constraints.")] = Method.auto,
     target_accept: Annotated[float | None, typer.Option(help="Stan's adapt_delta.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A folder for progress. The same command resumes from it.")
+    ] = None,
     force: Force = False,
 ) -> None:
     """Draw from the posterior, print a summary, and save the draws."""
@@ -88,8 +91,15 @@ def sample(
         require_extra("h5netcdf", "h5py")
     files = output and Output(cmdstan.paths(output, chains) if is_csv else [output], force)
     model = _load(program, data, constrain, scale, measure)
-    options: Any = {"method": method.value, "target_accept": target_accept}
-    trace = coarea.sample(model, draws=draws, warmup=warmup, chains=chains, seed=seed, **options)
+    options: Any = {"method": method.value, "target_accept": target_accept, "seed": seed}
+    trace = coarea.sample(
+        model, draws=draws, warmup=warmup, chains=chains, checkpoint=checkpoint, **options
+    )
+    if output and trace.attrs.get(
+        "incomplete"
+    ):  # It must not pass for a whole fit, or replace one.
+        output = output.with_stem(f"{output.stem}-incomplete")
+        files = Output(cmdstan.paths(output, chains) if is_csv else [output], force)
     if files:
         with files.staged() as paths:
             if is_csv:

@@ -113,7 +113,8 @@ class Model:
         for name in sorted(self.program.unclassified):
             raise ModelError(
                 f"The term at {self.program.sources.get(name, name)} may be prior or likelihood, "
-                "so the prior is unknown. Write it as a density statement, with `~` or `_lpdf`."
+                "so the prior is unknown. Write it as a density statement of its own, with `~`, "
+                "`_lpdf` or `_lpmf`; or keep to the functions that need no prior."
             )
         return replace(self, has_likelihood=False)
 

@@ -132,6 +132,19 @@ class Program:
         origin = self.layout.unravel(np.zeros(self.layout.size))
         return {name: np.array(value) for name, value in data(origin).items()}
 
+    def hidden_data(self) -> list[str]:
+        """Where terms that count as prior look like a likelihood, as one on residuals does.
+
+        They read an array of data, and have more elements than the parameters that they state.
+        """
+        found, types = [], self.run.types
+        for name in sorted(types.terms.keys() - self.likelihood - set(self.parameters)):
+            stated = self.run.select(lambda run, name=name: (run.terms | run.subjects)[name])  # type: ignore[misc]
+            count = sum(prod(p.free_shape) for p in self.layout if p.name in stated.reads())
+            if types.terms[name].size > count > 0 and stated.reads_data:
+                found.append(self.sources.get(name, repr(name)))
+        return found
+
     def parameters_behind(self, names: set[str]) -> set[str]:
         """The parameters that these quantities may depend on."""
         return self.run.select(lambda run: [run.values[name] for name in sorted(names)]).reads()

@@ -84,6 +84,16 @@ class Traced:
         return any(name == "while" or name.endswith("callback") for name in names)
 
     @property
+    def reads_data(self) -> bool:
+        """Whether the result may depend on an array of reals that are not all the same."""
+        jaxpr = self.code.jaxpr
+        _, live = _slice(jaxpr, jaxpr.outvars)
+        arrays = (
+            np.asarray(x) for v, x in zip(jaxpr.constvars, self.constants, strict=True) if v in live
+        )
+        return any(x.dtype.kind == "f" and x.size and np.ptp(x) != 0 for x in arrays)
+
+    @property
     def is_angle(self) -> bool:
         """Whether each element of its result comes straight from `arctan2`."""
         return _is_angle(self.code.jaxpr)

@@ -140,6 +140,12 @@ class _Setter:
 
     def _survey(self, model: Model, constraint: Constraint) -> tuple[Model, Preimages]:
         prior = marginal(model.prior().settled, behind(model.program, constraint), self._rng)
+        for where in prior.program.hidden_data():
+            raise ModelError(
+                f"The statement at {where} counts as prior, but seems to hold data, which "
+                f"setting the prior of {constraint.name!r} would erase. Put the data alone on its "
+                "left side, as in y ~ normal(mu, sigma), or observe them."
+            )
         return prior, Preimages(prior, constraint, self._rng)
 
     def _reach(self, preimages: Preimages) -> np.ndarray:

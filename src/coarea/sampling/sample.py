@@ -108,6 +108,12 @@ def sample(
         raise ModelError("A batch runs on one device: leave out `vectorize` or `executor`.")
     if not isinstance(log_likelihood, bool):
         raise ModelError(f"`log_likelihood` must be True or False, not {log_likelihood!r}.")
+    unknown = [model.program.sources[name] for name in sorted(model.program.unclassified)]
+    for where in unknown + model.program.hidden_data() if log_likelihood else ():
+        raise ModelError(
+            f"The statement at {where} seems to hold data, but `log_likelihood` would leave it "
+            "out. Put the data alone on its left side, as in y ~ normal(mu, sigma)."
+        )
     if log_likelihood and not (model.has_likelihood and model.program.likelihood):
         raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
     result = Draws(

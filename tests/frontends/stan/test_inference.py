@@ -2,6 +2,8 @@
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import integrate
 
@@ -123,3 +125,18 @@ def test_check_judges_each_statement_and_its_jacobian(load):
     assert "no Jacobian is due" in others["log(d)"].message
     assert (others["h * i"].kind, others["h * i"].source) == ("many_to_one", "model.stan:12")
     assert "model.stan:12: 'h * i' maps" in str(report)
+
+
+def test_data_inside_a_left_side_are_not_lost(load):
+    code = "data { vector[3] y; } parameters { real mu; } model { y - mu ~ std_normal(); }"
+    model = load(code, {"y": [2.5, 3.0, 3.4]})
+    with pytest.raises(coarea.ModelError, match=r"model\.stan:1 counts as prior"):
+        model.set_prior("mu", dist.Normal())
+    with pytest.raises(coarea.ModelError, match="would leave it out"):
+        coarea.sample(model, log_likelihood=True)
+
+
+def test_labelled_data_are_aligned(load):
+    code = "data { vector[2] x, y; } parameters { real b; } model { y ~ normal(b * x, 1); }"
+    model = load(code, {"x": pd.Series({"a": 1.0, "b": 2.0}), "y": pd.Series({"b": 5.0, "a": 3.0})})
+    assert list(model.program.observed["y"]) == [3, 5]

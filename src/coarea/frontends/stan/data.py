@@ -14,6 +14,7 @@ from coarea.errors import ModelError
 from coarea.frontends.stan.language.source import read_text
 from coarea.frontends.stan.types import Type
 from coarea.frontends.stan.values import StanError
+from coarea.model.labels import align_together
 
 Data = Mapping[str, Any] | str | os.PathLike[str] | None
 _SPELLED = {"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
@@ -21,7 +22,7 @@ _SPELLED = {"nan", "inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
 
 def read_data(data: Data) -> Mapping[str, Any]:
     if data is None or isinstance(data, Mapping):
-        return data or {}
+        return dict(zip(data, align_together(list(data.values())), strict=True)) if data else {}
     if not isinstance(data, str | os.PathLike):
         raise ModelError(f"`data` must be a dict or a JSON file, not {type(data).__name__}.")
 

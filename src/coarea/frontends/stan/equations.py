@@ -39,6 +39,9 @@ class Expression:
         try:
             with interpreting(self._where):
                 value = machine.evaluate(self._node, LANE).real()
+                for left, operator, right in map(parts, self._node.find_data("binary")):
+                    if operator == "/":
+                        _refuse_rounding(*(machine.evaluate(x, LANE) for x in (left, right)))
         except StanError as error:
             raise ModelError(f"{self._where}: {error}") from None
         self.fixed = value.array[0] if value.is_data else None
@@ -70,6 +73,11 @@ def constrain(
     width: Any = scale and Expression(blocks, model, scale, f"the scale {scale[:80]!r}")
     width = width.fixed if width and width.fixed is not None else width or None
     return model.constrain(quantity, value, scale=width, measure=measure, name=name)
+
+
+def _refuse_rounding(left: Value, right: Value) -> None:
+    if all(x.is_int and x.is_data for x in (left, right)) and np.any(left.array % right.array):
+        raise StanError("Stan rounds a quotient of integers. Write 1.0 / 2, or `%/%` to round.")
 
 
 def _parsed(source: Source, start: str, wanted: str) -> Any:
