@@ -32,7 +32,10 @@ _ONE_KERNEL = _ONE_CORE | {
 }
 # From JAX 0.11 on, an update inside a kernel copies the whole array.
 _UPDATES_IN_PLACE = jax.__version_info__ < (0, 11)
+QUICK: dict[str, Any] = {"xla_backend_optimization_level": 2}
+"""Options for `jax.jit` that shorten compiling on a CPU."""
 if _UPDATES_IN_PLACE:
+    QUICK["xla_cpu_use_fusion_emitters"] = False
     # With these off, a scatter becomes a loop, which a kernel can hold.
     _ONE_KERNEL["xla_cpu_use_fusion_emitters"] = False
 BUFFER_SIZE = 2**17 if _UPDATES_IN_PLACE else 2**13

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from coarea.geometry.feasible import pseudo_solve
 from coarea.geometry.frame import Redundancy, factor
 from coarea.geometry.gram import half_log_gram
 from coarea.geometry.rank import choose_rows
@@ -55,3 +56,8 @@ def test_only_a_constant_dependence_is_dropped(seed):
     varying = np.concatenate([free, rng.standard_normal((6, 1, 1)) * free[:, :1]], axis=1) * units
     rows = choose_rows(varying[:3], varying[3:], np.arange(4))
     assert (rows.kept, rows.rank) == ((0, 1, 2, 3), 3)
+
+
+def test_long_dependent_rows_do_not_swamp_the_damping():
+    rows = 1e9 * np.ones((1, 3, 2))
+    assert np.allclose(rows @ pseudo_solve(rows, np.ones((1, 3, 1))), 1)

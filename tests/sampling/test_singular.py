@@ -100,6 +100,7 @@ def test_a_square_is_refused_with_the_remedy(quantity):
         coarea.sample(normal(x=3).constrain(quantity, name="f"), seed=1)
 
 
+@pytest.mark.filterwarnings("ignore:The draws of 'square' sit 10")
 def test_an_empty_set_is_infeasible_but_its_soft_version_is_not():
     model, options = normal(x=2), {"quantity": lambda p: p["x"] @ p["x"], "name": "square"}
     with pytest.raises(InfeasibleError, match="is 1, missing 'square'"):

@@ -111,7 +111,7 @@ def pseudo_solve(
     m, n = rows.shape[1:]
     gram = rows @ rows.mT if m <= n else rows.mT @ rows
     # Beside long rows the damping alone would be rounded away.
-    gram = gram + (np.reshape(damping, (-1, 1, 1)) + 1e-15 * gram) * np.eye(min(m, n))
+    gram = gram + np.maximum(np.reshape(damping, (-1, 1, 1)), 1e-15 * gram) * np.eye(min(m, n))
     if m <= n:
         return rows.mT @ np.linalg.solve(gram, columns)
     return np.linalg.solve(gram, rows.mT @ columns)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from coarea.compilation import QUICK
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, windows_left
 from coarea.mcmc.chain import STATS, Settings, Snapshot, statistics
@@ -124,7 +126,7 @@ def on_device(tree: Any) -> Any:
     return jax.device_put(tree, jax.devices()[0])
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=QUICK if jax.default_backend() == "cpu" else None)
 def _advance(
     target: Target,
     settings: Settings,

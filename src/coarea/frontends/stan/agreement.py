@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from coarea.compilation import on_cpu
+from coarea.compilation import QUICK, on_cpu
 from coarea.errors import ModelError
 from coarea.frontends.stan.reference import Reference
 from coarea.model.program import Program, Values
@@ -20,9 +20,10 @@ _RANGES = ((-0.1, 0.1), (-0.5, 0.5), (-1, 1), (-2, 2), (-0.25, 0.25), (-1.5, 1.5
 # Only if too few of those have any density, as where the bounds of a support are not declared.
 _OTHER_RANGES = ((0, 1), (-2, 2), (1, 3), (-5, 5), (-1, 0), (-15, 15), (0, 10), (-200, 200))
 # The comparison runs a few times only, so all that counts is how soon it compiles.
-_QUICK: Any = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-if jax.__version_info__ < (0, 11):
-    _QUICK["xla_cpu_use_fusion_emitters"] = False
+_QUICK: Any = QUICK | {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
 
 class _Both(NamedTuple):
