@@ -55,7 +55,7 @@ def test_second_order_convergence_where_the_measure_does_not_matter():
 
 def test_a_loose_constraint_with_no_conditional_limit():
     model = normal(x=(), y=()).constrain(lambda p: p["x"] * p["y"], scale=2.0)
-    report = coarea.compare(model, seed=1)
+    report = coarea.compare(model, seed=1, draws=7000)
     assert_second_moment(report, "conditional", 2.0, 1.718502 / 2)
     assert_second_moment(report, "surface", 2.0, 2.523233 / 2)
     assert report.measure_matters

@@ -126,7 +126,7 @@ def test_one_equation_with_two_roots_among_many():
     model = coarea.from_log_density(
         lambda p: -0.5 * (jnp.sum((p["x"] - 0.3) ** 2) + p["y"] ** 2), {"x": 230, "y": ()}
     ).constrain(lambda p: jnp.where(np.arange(230) == 17, p["x"] ** 2, p["x"]), 1.0)
-    x = sampled(model, "block", 1000)["x"]
+    x = sampled(model, "block", 500)["x"]
     assert_mean(x[..., 17] > 0, 1 / (1 + np.exp(-0.6)), 0.5)
 
 

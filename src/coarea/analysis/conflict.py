@@ -185,7 +185,7 @@ def _given_others(predictive: Predictive, name: str) -> float:
     others = predictive.used & ~rows
     if not (rows.any() and predictive.is_confined_by(others)):
         return np.nan
-    return log_p_value(predictive, predictive.draw(others), rows, False)
+    return log_p_value(predictive, predictive.draw(others, effort=0.4), rows, False)
 
 
 def _on_reference(predictive: Predictive) -> list[str]:

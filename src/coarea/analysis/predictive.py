@@ -75,7 +75,7 @@ class Predictive:
     def is_confined_by(self, rows: np.ndarray) -> bool:
         return self.rank(rows, self._flat) == self.rank(self.used, self._flat)
 
-    def draw(self, given: np.ndarray, slack: np.ndarray | None = None) -> Sample:
+    def draw(self, given: np.ndarray, slack: np.ndarray | None = None, effort: float = 1) -> Sample:
         """With these rows as they are stated, and the others widened by `slack`, or left free."""
         model, m = self.model, len(self.sizes)
         constraints: tuple[Constraint, ...] = ()
@@ -96,7 +96,7 @@ class Predictive:
         # One method serves every run, so it is compiled once.
         method: Method = "manifold" if m <= max(size, 50) else "auto"
         count = affordable_draws(
-            model, _WORK, 1000, int(np.clip(_MAX_NUMBERS / (m + size), 250, 10_000))
+            model, effort * _WORK, 1000, int(np.clip(_MAX_NUMBERS / (m + size), 250, 10_000))
         )
         variant = replace(model, constraints=constraints)
         draws, problems = draws_of(variant, recorded, count, self._seed.spawn(1)[0], method)
