@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _MAX_NODES = 10_000
 # Draws of each chain times the arithmetic of one step, for the whole grid.
-_WORK = 5e6
+_WORK, _LEAST_DRAWS = 5e6, {1: 500, 2: 200}
 # Plain draws are of no use if this share of their variance lies between the chains.
 _UNMIXED = 0.15
 
@@ -105,7 +105,9 @@ def free_energy(
             model = _by_area(model, constraint, axes, np.random.default_rng(search_seed))
         place = _place(model, constraint, axes)
         plain = pool.submit(_plain_draws, model, place, plain_seed)
-        draws = draws or affordable_draws(model, _WORK / count, 200, 2000, constraint.size)
+        draws = draws or affordable_draws(
+            model, _WORK / count, _LEAST_DRAWS[len(axes)], 2000, constraint.size
+        )
         levels = Levels(
             model, constraint, draws // STRETCHES * STRETCHES, level_seed, report, executor
         )

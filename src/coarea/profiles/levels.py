@@ -28,6 +28,9 @@ from coarea.model.model import Model
 from coarea.profiles.corners import RoughError, require_smooth
 from coarea.profiles.force import Force
 from coarea.profiles.plain import CHAINS, batch_means, disagreement
+from coarea.reduction.cloud import Cloud, fit_cloud
+from coarea.reduction.density import Density
+from coarea.reduction.probe import Probe
 from coarea.reduction.reduce import Reduction, reduce_in_place
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.paths import Paths
@@ -36,10 +39,10 @@ from coarea.sampling.remote import run_chain
 
 _SETTINGS = Settings(0.85, 8)
 # Chains that come from a level nearby need less.
-_WARMUP, _REWARM = 250, 60
+_WARMUP, _REWARM = 200, 60
 # Chains that mix stay below this disagreement 199 times in 200.
 _AGREEING = 1.85
-# One round of fits misses one of two equal wells 1 time in 8, and there are many levels.
+# One round of fits misses one of two equal wells 1 time in 8.
 _ROUNDS = 4
 _PILOT, _COUNTED = 128, 128
 # A piece with this many of the counted draws would hardly be missed at a level close by.
@@ -81,6 +84,7 @@ class Levels:
         self._model, self._constraint = model, constraint
         self._draws, self._seed, self._report = draws, seed, report
         self._executor, self._is_compiled = executor, False
+        self._cloud: Cloud | None = None
 
     def sample(self, values: np.ndarray, neighbours: Sequence[Level | None]) -> list[Result]:
         """Go on from each neighbour, or search afresh where there is none."""
@@ -116,7 +120,8 @@ class Levels:
     def _search(
         self, model: Model, seed: np.random.SeedSequence, rng: np.random.Generator
     ) -> Level:
-        reduction = reduce_in_place(model, "auto", rng, rounds=_ROUNDS)
+        cloud = self._cloud or _thorough_cloud(model, rng)
+        reduction = reduce_in_place(model, "auto", rng, cloud=cloud)
         if divergence := reduction.mass.divergence():
             raise divergence.error
         require_smooth(reduction.starts)
@@ -125,6 +130,9 @@ class Levels:
             rest = pool.submit(lambda: (Force(reduction), Pieces(reduction, seed.spawn(1)[0])))
             kernel = Kernel(target, target.size, _SETTINGS)
             force, pieces = rest.result()
+        # Coordinates with no prior take their widths from each level.
+        if not (self._is_compiled or cloud.loose.any()):
+            self._cloud = cloud
         self._is_compiled = True
         base = _Base(reduction, force)
 
@@ -202,6 +210,12 @@ class Levels:
         diverged = float(np.mean(chunk.stats[:, STATS.index("outcome")] == Outcome.DIVERGED))
         ends = [(chain.state, chain.metric) for chain in chains]
         return Level(batch_means(forces), pieces, has_jumps, diverged, base, ends)
+
+
+def _thorough_cloud(model: Model, rng: np.random.Generator) -> Cloud:
+    probe = Probe(Density.of(model))
+    clouds = [fit_cloud(probe, rng) for _ in range(_ROUNDS)]
+    return clouds[0]._replace(centres=np.vstack([x.centres for x in clouds]))
 
 
 def _spaced(rows: np.ndarray, count: int) -> np.ndarray:

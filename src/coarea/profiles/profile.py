@@ -198,7 +198,9 @@ class Survey:
         has_jumps = np.array([isinstance(x, Level) and x.has_jumps for x in results])
         is_dear = has_jumps[edges.ends].any(axis=1)
         needs *= self._can_halve(points, edges, is_dear) * np.where(is_dear, 0.1, 1.0)
-        order = np.argsort(-needs)[: np.sum(needs > _FINE[len(self._axes)])]
+        noise = np.median(standard_error(energies[is_met] - energies[is_met].mean(axis=0)))
+        tolerance = np.clip(0.3 * noise, _FINE[len(self._axes)], _BROKEN / 4)
+        order = np.argsort(-needs)[: np.sum(needs > tolerance)]
         wanted = list(dict.fromkeys((edges.axis[x], middles[x, edges.axis[x]]) for x in order))
 
         cells = _cells(self._axes, edges, is_open, segments)

@@ -24,13 +24,12 @@ class Landscape:
         density: Density,
         rng: np.random.Generator,
         hint: np.ndarray | None = None,
-        rounds: int = 1,
+        cloud: Cloud | None = None,
     ) -> None:
-        """More `rounds` of fitting find more of the density's own modes."""
+        """A `cloud` that was fitted to the same density saves fitting one."""
         self.density, self.rng = density, rng
         self.probe = Probe(density)
-        clouds = [fit_cloud(self.probe, rng, hint) for _ in range(rounds)]
-        self.cloud: Cloud = clouds[0]._replace(centres=np.vstack([x.centres for x in clouds]))
+        self.cloud: Cloud = cloud or fit_cloud(self.probe, rng, hint)
         self.survey = RowSurvey(self.probe, self.cloud, rng)
         constraints = density.constraints
         self.rigid = self.varying_rows([not c.is_soft for c in constraints])

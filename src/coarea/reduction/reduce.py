@@ -16,6 +16,7 @@ from coarea.geometry.jacobian import linearise
 from coarea.geometry.rank import NoRankError, Rows, row_sizes
 from coarea.geometry.sparse import check_size, row_norms
 from coarea.model.model import Model
+from coarea.reduction.cloud import Cloud
 from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock
 from coarea.reduction.improper import Mass
@@ -108,12 +109,12 @@ def reduce_in_place(
     method: Method,
     rng: np.random.Generator,
     init: np.ndarray | None = None,
-    rounds: int = 1,
+    cloud: Cloud | None = None,
 ) -> Reduction:
     """A target whose positions begin with the model's own coordinates."""
     model = centred(model, rng)
     landscape = Landscape(
-        Density.of(model), rng, None if init is None else np.nan_to_num(init), rounds
+        Density.of(model), rng, None if init is None else np.nan_to_num(init), cloud
     )
     starts = find_starts(landscape, init)
     if error := starts.degeneracy():
