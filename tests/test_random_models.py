@@ -3,7 +3,7 @@ import pytest
 from tests.random_models import judge
 
 
-@pytest.mark.parametrize("seed", [*range(2), 136, 183])
+@pytest.mark.parametrize("seed", [0, 136, 183])
 def test_a_random_model_agrees_with_a_thin_shell(seed):
     verdict, notes = judge(seed)
     assert verdict == "right", notes

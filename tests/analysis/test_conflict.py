@@ -37,7 +37,8 @@ def test_a_conflict_that_samples_well():
     assert report.p_value == pytest.approx(6.334248e-05, rel=0.15)
     assert "There is a conflict" in str(report)
     assert list(report.to_dataframe().index) == ["total"]
-    assert coarea.plots.prior(model, seed=1, ax=Figure().subplots()).get_xlabel() == "total"
+    ax = coarea.plots.prior(model, seed=1, ax=Figure().subplots())
+    assert sorted(ax.get_legend_handles_labels()[1]) == ["asked for", "ends up with", "had"]
 
 
 def test_a_value_out_of_reach():

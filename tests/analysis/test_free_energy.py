@@ -1,6 +1,7 @@
 """Profiles against exact densities."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 from scipy import special, stats
 
 import coarea
+from coarea.profiles.levels import Levels
 from tests.support import flat, independent, normal
 
 
@@ -177,12 +179,28 @@ def test_an_improper_model_is_normalised_over_the_grid():
         ({"grid": np.arange(1e5)}, "the limit is 10,000"),
         ({"measure": "area"}, "'conditional' or 'surface'"),
         ({"period": -1}, "`period` must be"),
+        ({"period": 0.5}, "at most one period"),
         ({"draws": 1}, "`draws` must be"),
     ],
 )
 def test_bad_input(arguments, message):
     with pytest.raises(coarea.ModelError, match=message):
         coarea.free_energy(normal(x=5), **{"quantity": square, "grid": [1, 2]} | arguments)
+
+
+def test_levels_that_fail_are_reported():
+    search = Levels._search
+
+    def failing(self, model, *rest):
+        if model.constraints[-1].value > 1:
+            raise coarea.ImproperError("Nothing confines 'y'.")
+        return search(self, model, *rest)
+
+    with (
+        mock.patch.object(Levels, "_search", failing),
+        pytest.warns(coarea.SamplingWarning, match="NaN at 3 points. Nothing confines"),
+    ):
+        coarea.free_energy(normal(x=2), lambda p: p["x"][0], np.arange(-2.0, 5), seed=1, draws=50)
 
 
 def test_a_grid_out_of_reach_is_refused():

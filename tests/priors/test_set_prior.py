@@ -5,7 +5,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from matplotlib.figure import Figure
 from scipy import stats
 
 import coarea
@@ -45,8 +44,6 @@ def test_a_many_to_one_map_is_divided_by_its_push_forward():
     assert_mean(square(posterior(model)), 1.0, 1.4, 1.6, 1.667, 0.75)
     assert 0 < model.laws[0].error < 0.01
     assert "prior set: square (estimated, error 0." in repr(model)
-    ax = coarea.plots.prior(model, seed=1, ax=Figure().subplots())
-    assert sorted(ax.get_legend_handles_labels()[1]) == ["asked for", "ends up with", "had"]
 
 
 def test_melding():

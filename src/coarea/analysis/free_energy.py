@@ -151,6 +151,10 @@ def _read_grid(grid: Any, constraint: Constraint) -> Axes:
         raise ModelError(
             f"`grid` must be {wanted} with at least two different values of {constraint.name!r}."
         )
+    if constraint.period and max(map(np.ptp, axes)) > 1.001 * constraint.period:
+        raise ModelError(
+            f"`grid` must span at most one period of {constraint.name!r}, {constraint.period:.4g}."
+        )
     if (count := np.prod([len(x) for x in axes])) > _MAX_NODES:
         raise ModelError(
             f"`grid` has {count:,} points, and the limit is {_MAX_NODES:,}: each takes a run of "
@@ -266,6 +270,10 @@ def _problems(profile: Profile, axes: Axes, constraint: Constraint) -> list[str]
             f"{_shown(points[np.argmax(diverged)])}, so the mean force may be biased. Declare the "
             "bounds beyond which the density is zero, or write a hierarchical prior non-centred."
         )
+    failures = [x for x, asked in zip(profile.results, is_asked, strict=True) if asked]
+    failures = [x for x in failures if not isinstance(x, Level | InfeasibleError)]
+    if len(failures) > 2:  # A critical value or two may lie on the grid.
+        problems.append(f"The free energy is NaN at {len(failures)} points. {failures[0]}")
     is_beyond = np.array([isinstance(x, InfeasibleError) for x in profile.results])
     is_whole = np.isin(profile.segments, whole_segments(profile))
     lost = np.flatnonzero(is_asked & ~is_beyond & np.isnan(profile.energies[:, 0]) & is_whole)
