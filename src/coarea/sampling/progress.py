@@ -7,21 +7,20 @@ from contextlib import contextmanager
 @contextmanager
 def progress_bar(show: bool | None, total: int) -> Iterator[Callable[[str, int], None]]:
     """Yields a function that takes the phase and how many more iterations are done."""
-    if show is False:
-        yield lambda phase, count: None
-        return
-
     from rich import progress
     from rich.console import Console
 
     console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter if show is None else show):
+        yield lambda phase, count: None
+        return
+
     with progress.Progress(
         progress.TextColumn("{task.description:<10}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
-        disable=not (show or console.is_terminal or console.is_jupyter),
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
