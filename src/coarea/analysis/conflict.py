@@ -142,7 +142,7 @@ def predict(model: Model, seed: np.random.SeedSequence) -> Predictive | None:
     A normal statement on a derived quantity counts as one, unless the prior needs it to be proper,
     or parameters in its scale make it a level of a hierarchical prior.
     """
-    statements = model.program.run.types.subjects.keys() - model.program.likelihood
+    statements = model.program.statements
     terms = [x for x in normal_terms(model) if x.name in statements and not x.has_free_scale]
     if terms and (predictive := Predictive(restated(model, terms), seed)).has_proper_prior:
         return predictive

@@ -236,8 +236,7 @@ def _dataset(profile: Profile, given: Axes, constraint: Constraint) -> "Dataset"
     places = np.ix_(*map(np.searchsorted, profile.axes, given))
     nodes = np.arange(len(profile.energies)).reshape([len(x) for x in profile.axes])[places]
     is_met = np.array([isinstance(x, Level) for x in profile.results])
-    is_beyond = np.array([isinstance(x, InfeasibleError) for x in profile.results])
-    energies = np.where(is_beyond[:, None], np.inf, profile.energies)[nodes]
+    energies = np.where(profile.is_beyond[:, None], np.inf, profile.energies)[nodes]
     forces = np.where(is_met[:, None, None], profile.forces, np.nan)[nodes]
     dims = [trace_name(constraint.label(row)) for row in range(constraint.size)]
     coords: dict[str, Any] = dict(zip(dims, given, strict=True))
@@ -274,9 +273,10 @@ def _problems(profile: Profile, axes: Axes, constraint: Constraint) -> list[str]
     failures = [x for x in failures if not isinstance(x, Level | InfeasibleError)]
     if len(failures) > 2:  # A critical value or two may lie on the grid.
         problems.append(f"The free energy is NaN at {len(failures)} points. {failures[0]}")
-    is_beyond = np.array([isinstance(x, InfeasibleError) for x in profile.results])
     is_whole = np.isin(profile.segments, whole_segments(profile))
-    lost = np.flatnonzero(is_asked & ~is_beyond & np.isnan(profile.energies[:, 0]) & is_whole)
+    lost = np.flatnonzero(
+        is_asked & ~profile.is_beyond & np.isnan(profile.energies[:, 0]) & is_whole
+    )
     if len(lost):
         problems.append(
             f"The free energy of {constraint.name!r} is NaN around {_shown(points[lost[0]])}: no "

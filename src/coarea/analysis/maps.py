@@ -131,7 +131,7 @@ class Maps:
 
     def __init__(self, model: Model, landscape: Landscape, starts: Starts | None) -> None:
         self._program = program = model.program
-        subjects = [name for name in program.run.types.subjects if name not in program.likelihood]
+        subjects = program.statements
         # A statement may have the name of a variable, and still differ from it in shape or order.
         keys = {name: f"subject of {name}" for name in subjects}
         run = program.run.select(

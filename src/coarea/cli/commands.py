@@ -166,7 +166,7 @@ def compare(
     _suffix(output, _FIGURES)
     files, model = Output([output], force), _load(program, data, constrain, None, None)
     if not constrain:
-        stated = model.program.run.types.subjects.keys() - model.program.likelihood
+        stated = model.program.statements
         model = restated(model, [term for term in normal_terms(model) if term.name in stated])
     if not model.constraints:
         raise ModelError(

@@ -70,6 +70,9 @@ class Layout(tuple[Parameter, ...]):
     def bounded(self) -> np.ndarray:
         return self.per_coordinate([parameter.bounded for parameter in self])
 
+    def size_of(self, names: set[str]) -> int:
+        return Layout(parameter for parameter in self if parameter.name in names).size
+
     def per_coordinate(self, by_parameter: list[Any]) -> np.ndarray:
         return np.repeat(by_parameter, [prod(parameter.free_shape) for parameter in self])
 
@@ -120,6 +123,11 @@ class Program:
     def names(self) -> tuple[str, ...]:
         return self.parameters + self.derived
 
+    @property
+    def statements(self) -> list[str]:
+        """The terms whose left side is a derived quantity, and not data."""
+        return [name for name in self.run.types.subjects if name not in self.likelihood]
+
     @cached_property
     def values(self) -> Traced:
         return self.run.select(lambda run: run.values)
@@ -140,7 +148,7 @@ class Program:
         found, types = [], self.run.types
         for name in sorted(types.terms.keys() - self.likelihood - set(self.parameters)):
             stated = self.run.select(lambda run, name=name: (run.terms | run.subjects)[name])  # type: ignore[misc]
-            count = sum(prod(p.free_shape) for p in self.layout if p.name in stated.reads())
+            count = self.layout.size_of(stated.reads())
             if types.terms[name].size > count > 0 and stated.reads_data:
                 found.append(self.sources.get(name, repr(name)))
         return found

@@ -241,8 +241,7 @@ class _Setter:
             point = chart.inverse(value.ravel())
             return -table(point) - chart.log_det(point)
 
-        box = np.array([x[[0, -1]] for x in profile.axes]).T
-        reach = np.sort([chart.forward(x) for x in box], axis=0)
+        reach = np.sort([chart.forward(x) for x in table.corners], axis=0)
         return self._with_law(model, "estimated", log_old, error=error, reach=tuple(reach))
 
     def _where(self, prior: Model) -> np.ndarray:

@@ -63,9 +63,14 @@ def linked(
     """
     from numpyro.distributions.constraints import interval
 
-    table, box = profile.best, np.array([x[[0, -1]] for x in profile.axes]).T
+    table = profile.best
     biased = tied(
-        model, "the grid", "bias", place, interval(*box), lambda x: table(x) + log_shape(x)
+        model,
+        "the grid",
+        "bias",
+        place,
+        interval(*table.corners),
+        lambda x: table(x) + log_shape(x),
     )
     count = effort * affordable_draws(biased, 4e7, 1000, 20_000)
     draws, _ = draws_of(biased, lambda _, values: place(values), count, seed)

@@ -58,6 +58,11 @@ class Profile:
         return Table.of(self.axes, self.energies[:, 0], self.forces[..., 0])
 
     @property
+    def is_beyond(self) -> np.ndarray:
+        """At which nodes the quantity cannot be."""
+        return np.array([isinstance(x, InfeasibleError) for x in self.results])
+
+    @property
     def critical(self) -> np.ndarray:
         """About where the critical values are: in cut edges, and at nodes that failed."""
         is_singular = [not isinstance(x, Level | InfeasibleError) for x in self.results]

@@ -30,6 +30,11 @@ class Table(NamedTuple):
         halves = np.concatenate(parts[:2]), np.concatenate([parts[2], mixed / 2])
         return cls(axes, np.concatenate(halves, axis=1))
 
+    @property
+    def corners(self) -> np.ndarray:
+        """The lowest point of the grid, and the highest."""
+        return np.array([x[[0, -1]] for x in self.axes]).T
+
     def on_grid(self, axes: Axes) -> np.ndarray:
         result = self.coefficients
         for index, (nodes, places) in enumerate(zip(self.axes, axes, strict=True)):
@@ -46,7 +51,7 @@ class Table(NamedTuple):
                 result = _basis(jnp, nodes, place) @ result
             return result
 
-        low, high = np.array([x[[0, -1]] for x in self.axes]).T
+        low, high = self.corners
         nearest = jnp.where(point < low, low, jnp.where(point > high, high, point))
         excess = point - nearest
         value, change = jax.jvp(inside, (nearest,), (excess,))

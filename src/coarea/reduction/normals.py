@@ -4,7 +4,6 @@ y ~ Normal(f(θ), σ) is the constraint f(θ) = y + σ × noise, and in that for
 """
 
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class NormalTerm:
         scale = program.run.select(lambda run: run.normals[name][1])
         self.name, self.gap_name, self.scale_name = name, f"gap of {name}", f"scale of {name}"
         self.rows, reads = gap.types.size, gap.reads()
-        self.coordinates = sum(prod(p.free_shape) for p in program.layout if p.name in reads)
+        self.coordinates = program.layout.size_of(reads)
         """How many the gap may depend on."""
         self.is_straight, self.has_free_scale = is_affine(gap), bool(scale.reads())
         self.has_loop = any(
