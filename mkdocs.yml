@@ -6,21 +6,10 @@ validation:
   anchors: warn
 theme:
   name: readthedocs
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            docstring_style: numpy
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            heading_level: 3
 nav:
   - Tutorial: index.md
   - When to choose coarea: choosing.md
+  - Examples: examples.md
   - Your model:
       - Models and constraints: models.md
       - PyMC: pymc.md
@@ -37,10 +26,10 @@ nav:
       - Predict, compare and save: workflow.md
       - Run large problems: large.md
       - Run for long, or on a cluster: long-runs.md
-      - Examples: examples.md
   - Reference:
       - Theory: theory.md
       - API: api.md
+      - Limits: limits.md
       - Troubleshooting: troubleshooting.md
       - Benchmarks: benchmarks.md
       - Calibration: calibration.md

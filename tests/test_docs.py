@@ -14,6 +14,7 @@ from arviz_stats.base import array_stats
 import coarea
 from examples import milk
 from tests.support import posterior
+from tools import api
 
 matplotlib.use("Agg")
 
@@ -28,6 +29,11 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
         exec(block, namespace)
     for link in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / link).exists()
+
+
+def test_the_api_page_is_current_and_whole():
+    assert api.PAGE.read_text(encoding="utf-8") == api.page(), "Run python -m tools.api"
+    assert set(coarea.__all__) <= set(" ".join(api.SECTIONS.values()).split())
 
 
 @pytest.mark.parametrize(

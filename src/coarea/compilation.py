@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
-from threading import Lock
+from threading import Lock, Semaphore
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,8 @@ _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
 _LARGE_PRODUCT = 100_000
 _BATCH_BYTES = 2**19
 _FIRST_PROCESS = os.getpid()
-_SHIPPING, _BLAS = Lock(), Lock()
+_SHIPPING, _BLAS, _WAITING = Lock(), Lock(), Lock()
+_turns = WeakValueDictionary[Any, Semaphore]()
 _blas_limits: list[Any] = []
 
 
@@ -107,7 +109,11 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Executable:
     """The executable of `function` for arguments like these."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
-    return _compile(function, structure, types)
+    # A thread that wants what another is compiling waits for it.
+    with _WAITING:
+        turn = _turns.setdefault((function, structure, types), Semaphore())
+    with turn:
+        return _compile(function, structure, types)
 
 
 def on_cpu(tree: Any) -> Any:
@@ -165,12 +171,12 @@ class Rowwise:
 
     def __call__(self, rows: np.ndarray) -> Any:
         count = len(rows)
-        padded = np.concatenate([rows, rows[np.zeros(-count % self._batch, int)]])
+        padded = np.concatenate([rows, rows[:1].repeat(-count % self._batch, 0)])
         batches = [
             self._executable(self._context, padded[start : start + self._batch])
             for start in range(0, count, self._batch)
         ]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *batches)
+        return jax.tree.map(lambda *x: np.concatenate([*map(np.asarray, x)])[:count], *batches)
 
 
 @lru_cache

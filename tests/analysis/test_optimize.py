@@ -90,6 +90,35 @@ def test_a_mode_on_a_corner():
     assert np.isnan([mode.multipliers["sum"], *mode.sds["v"]]).all()
 
 
+@pytest.mark.filterwarnings("ignore:The density is not smooth")
+@pytest.mark.parametrize("corner", ["density", "level set"])
+def test_a_mode_on_many_corners_at_once(corner):
+    """Each is the soft threshold of y, the first scaled to the sphere."""
+    y = 2 * np.random.default_rng(0).normal(size=20)
+    exact = np.sign(y) * np.maximum(abs(y) - 1, 0)
+    if corner == "density":
+        model = coarea.from_log_density(lambda p: p["x"] @ y - abs(p["x"]).sum(), {"x": 20})
+        model = model.constrain(lambda p: p["x"] @ p["x"], exact @ exact)
+    else:
+        model = independent(x=dist.Normal(y)).constrain(
+            lambda p: abs(p["x"]).sum(), sum(abs(exact))
+        )
+    np.testing.assert_allclose(coarea.optimize(model, seed=1).values["x"], exact, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The density is not smooth")
+def test_a_mode_on_a_wall_is_found_or_refused():
+    def walled(size):
+        def log_prior(p):
+            return jnp.where(p["x"].sum() < size, -jnp.sum((p["x"] - 2) ** 2), -jnp.inf)
+
+        return coarea.from_log_density(log_prior, {"x": size})
+
+    np.testing.assert_allclose(coarea.optimize(walled(2), seed=1).values["x"], 1, atol=1e-5)
+    with pytest.raises(coarea.ModelError, match="did not settle in 8 dimensions"):
+        coarea.optimize(walled(8), seed=1)
+
+
 def test_a_funnel_has_no_mode():
     def funnel():
         numpyro.sample("b", dist.Normal(0, numpyro.sample("s", dist.HalfNormal())).expand((4,)))

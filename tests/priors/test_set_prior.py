@@ -69,12 +69,34 @@ def test_a_likelihood_updates_the_law():
     assert set(p) == {"x", "offset"}
 
 
-def test_a_law_with_bounds_is_no_wall_and_a_far_posterior_is_reported():
+def test_a_law_with_bounds_is_no_wall():
     model = normal(x=2).set_prior(total, dist.Uniform(4.0, 5.0))
     assert_mean(total(posterior(model)), 4.5, 4.32)
-    pulled = normal(x=2).set_prior(total, dist.Normal()).constrain(total, 9.0, name="pull")
-    with pytest.warns(coarea.SamplingWarning, match="'total' lie over six sds out"):
-        coarea.sample(pulled, seed=1)
+
+
+def test_the_estimate_follows_a_posterior_far_into_the_tail(tmp_path):
+    """The first estimate ends at 6, and with it alone the mean would be 8.15."""
+    model = coarea.from_log_density(
+        lambda p: -0.5 * square(p),
+        {"x": 2},
+        derived={"total": total},
+        log_likelihood=lambda p: -0.5 * (total(p) - 18) ** 2,
+    ).set_prior(total, dist.Normal())
+    p = posterior(model, checkpoint=tmp_path, var_names="total")
+    assert list(p) == ["total"]
+    assert_mean(p["total"], 9.0, 8.15)
+    assert (tmp_path / "extended" / "state.npz").exists()
+    assert total(coarea.optimize(model, seed=1).values) == pytest.approx(9.0, abs=0.01)
+
+
+@pytest.mark.parametrize("reduction", [lambda x: x, lambda x: 2 * x.sum()], ids=["each", "summed"])
+def test_data_in_a_factor_are_not_erased(reduction):
+    def model():
+        x = numpyro.sample("x", dist.Normal().expand((2,)))
+        numpyro.factor("fit", reduction(-((np.arange(5.0) - x.sum()) ** 2)))
+
+    with pytest.raises(coarea.ModelError, match="'fit' counts as prior, but seems to hold data"):
+        coarea.from_numpyro(model).set_prior(total, dist.Normal())
 
 
 @pytest.mark.parametrize(("size", "law"), [(2, dist.Weibull(2**0.5, 2.0)), (3, Maxwell())])

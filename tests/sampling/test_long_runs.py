@@ -81,6 +81,7 @@ def test_ctrl_c_returns_the_draws_so_far_and_a_checkpoint_goes_on(tmp_path):
         if phase == "Sampling" and next(sampled) == 20:
             signal.raise_signal(signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with after_chunks(press), pytest.warns(SamplingWarning, match="interrupted"):
         partial = coarea.sample(MODEL, **options, checkpoint=tmp_path)
     whole, length = coarea.sample(MODEL, **options), partial.posterior.sizes["draw"]

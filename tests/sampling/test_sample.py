@@ -136,12 +136,16 @@ def test_divergences_name_the_parameter():
 def test_a_frozen_chain():
     model = coarea.from_log_density(lambda p: jnp.where(p["x"] == 1, 0.0, -jnp.inf), {"x": ()})
     assert "frozen: 'x'" in warnings_of(model, init={"x": 1.0}, draws=100, warmup=0)
+    lifted = model.constrain("x", 1.0, scale=0.1)
+    options = {"init": {"x": 1.0}, "draws": 100, "warmup": 0, "method": "manifold"}
+    assert "frozen: 'x'" in warnings_of(lifted, **options)
 
 
 SCRIPT = """
 import sys, coarea
 assert not {"xarray", "arviz_base", "matplotlib", "scipy.stats"} & set(sys.modules)
 coarea.sample(coarea.from_log_density(lambda p: -p["x"] ** 2, {"x": ()}), seed=1)
+assert "scipy.stats" not in sys.modules
 """
 
 

@@ -215,3 +215,40 @@ def test_a_density_that_is_nan_in_a_region():
         )[0]
 
     assert_mean(x, moment(1) / moment(0))
+
+
+def spatial(size, sd=np.inf):
+    """Effects and an intercept that trade off exactly, unless the intercept has a prior."""
+
+    def log_density(p):
+        terms = jnp.concatenate([jnp.diff(p["x"]), p["x"] + p["a"], p["a"][None] / sd])
+        return -0.5 * terms @ terms
+
+    return coarea.from_log_density(log_density, {"x": size, "a": ()})
+
+
+@pytest.mark.parametrize("size", [5, 300])
+def test_a_flat_ridge_is_improper(size):
+    model = spatial(size).constrain(lambda p: p["x"][0] - p["x"][1])
+    with pytest.raises(ImproperError, match="Nothing confines 'x' and 'a'"):
+        coarea.sample(model, seed=1)
+    assert [x.kind for x in coarea.check(model, seed=1).faults] == ["improper"]
+
+
+def test_a_vague_prior_or_a_constraint_confines_a_ridge():
+    assert_mean((posterior(spatial(5, sd=1e6))["a"] / 1e6) ** 2, 1.0)
+    assert_mean(posterior(spatial(5).constrain(lambda p: p["x"].sum()))["a"] ** 2, 1 / 5)
+
+
+@pytest.mark.parametrize("scale", [4e-9, 1e-15])
+def test_redundant_soft_rows_at_any_scale(scale):
+    x = posterior(normal(x=(3, 3)).constrain(margins, 1.0, scale=scale))["x"]
+    assert_mean((x[..., 0, 0] - 1 / 3) ** 2, 4 / 9)
+    assert abs(x.sum(axis=-1) - 1).max() < 6 * scale + 1e-12
+
+
+def test_scales_that_decide_the_law_must_not_be_lost_in_rounding():
+    scales = 1e-13 * np.array([1, 2, 3])
+    model = normal(a=3, b=3).constrain(lambda p: jnp.cross(p["a"], p["b"]), scale=scales)
+    with pytest.raises(ModelError, match="lost in rounding"):
+        coarea.sample(model, seed=1)

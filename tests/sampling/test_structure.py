@@ -177,7 +177,7 @@ def ridge(scale):
     [
         (lambda: ridge(0.01), "Woodbury"),
         (lambda: ridge(10.0), "none"),
-        (lambda: normal(x=2).constrain(repeated_sum, scale=1e-8), "eliminated, dense"),
+        (lambda: normal(x=2).constrain(repeated_sum, scale=1e-6), "eliminated, dense"),
         (lambda: normal(x=2).constrain(lambda p: p["x"].clip(-99).sum(), scale=1e-8), "dense"),
         (lambda: large_problems.observations(1000), "none"),
         (lambda: normal(x=9).constrain(lambda p: p["x"].sum(), scale=0.1), "eliminated, dense"),

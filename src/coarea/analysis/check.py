@@ -16,6 +16,7 @@ from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
 from coarea.model.model import Model, require_model
 from coarea.reduction.density import Density
+from coarea.reduction.flat import flat_ridge
 from coarea.reduction.landscape import Landscape
 from coarea.reduction.reduce import Reduction, build_target, centred
 from coarea.reduction.starts import Starts, find_starts
@@ -99,8 +100,8 @@ def _level_set(model: Model, landscape: Landscape) -> tuple[Starts | None, list[
         return None, [Finding("singular", name, str(error)) for name in blamed(str(error))]
 
     findings = list(_unmet_soft_constraints(starts))
-    mass = Reduction(build_target(model, starts, "penalty"), starts).mass
-    divergence = mass.divergence()
+    mass = Reduction(build_target(model, starts, "penalty"), starts, model).mass
+    divergence = mass.divergence() or flat_ridge(starts)
     if divergence and divergence.cause == "node":
         findings += [Finding("singular", x, divergence.message) for x in blamed(divergence.message)]
     elif divergence:

@@ -4,6 +4,7 @@ import warnings
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from coarea.model.quantity import finite_array
 from coarea.profiles.plain import affordable_draws
 from coarea.reduction.density import Density
 from coarea.reduction.landscape import Landscape
-from coarea.reduction.lifting import Method
+from coarea.reduction.lifting import shared_method
 from coarea.sampling.arguments import check_integer, seed_sequence
 from coarea.sampling.draws import Draws
 from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
 from coarea.sampling.run import run
+from coarea.sampling.strain import extended
+from coarea.sampling.trace import build_trace, trace_name
 
 # In units of each quantity's spread. The ladder stops early once the bias is small.
 _LADDER = (0.6, 0.3, 0.15, 0.05, 0.015, 0.004)
@@ -59,6 +62,11 @@ def compare(
         Whether to show a progress bar. By default, terminals and notebooks get one.
     executor
         Runs the chains, for example on a cluster. The report is the same as without it.
+
+    Returns
+    -------
+    Comparison
+        A report, with a `verdict` in words and all figures in `to_dataframe()`.
     """
     require_model(model, "compare")
     check_executor(executor)
@@ -93,7 +101,7 @@ def compare(
             variant = ladder.at(scale).with_measure(measure)
             try:
                 kept = Draws(variant.program, _CHAINS, draws)
-                trace, problems = run(
+                problems = run(
                     variant,
                     kept,
                     _WARMUP,
@@ -101,7 +109,9 @@ def compare(
                     method=ladder.method,
                     executor=executor,
                     normals="penalty",
+                    either_measure=ladder.has_surface,
                 )
+                trace = build_trace(variant, kept)
                 result = Run.of(model.program, scale, measure, trace, problems)
             except (ImproperError, InfeasibleError) as error:
                 if scale:
@@ -111,8 +121,16 @@ def compare(
             return result
 
         def sample_all(scales: Any) -> list[Run]:
-            jobs = [(float(scale), measure) for scale in scales for measure in measures]
-            return list(pool.map(sample_one, *zip(*jobs, strict=True), run_seed.spawn(len(jobs))))
+            seeds = {(float(x), y): run_seed.spawn(1)[0] for x in scales for y in measures}
+            # By measure, so that the rigid and the soft program compile side by side.
+            jobs = {
+                x: pool.submit(sample_one, *x, seeds[x]) for x in sorted(seeds, key=itemgetter(1))
+            }
+            try:
+                return [jobs[x].result() for x in seeds]
+            finally:
+                for job in jobs.values():
+                    job.cancel()
 
         rungs = list(ladder.scales if scales is None else scales)
         first = len(rungs) if scales is not None else _LEAST_RUNGS
@@ -125,6 +143,12 @@ def compare(
             result = replace(result, runs=(*result.runs, *sample_all([scale])))
         report("Comparing", most - len(result.runs))
 
+    # The tightest run lies furthest from the prior.
+    tightest = min((x for x in result.runs if x.trace is not None), key=attrgetter("scale"))
+    posterior: Any = tightest.trace and tightest.trace["posterior"]
+    if wider := extended(model, {x: posterior[trace_name(x)].values for x in model.program.names}):
+        options: Any = {"seed": seed, "draws": draws, "progress": progress, "executor": executor}
+        return compare(wider, scales=scales, **options)
     with suppress(StopIteration):
         poor = next(x for x in result.runs if x.problems and x.trace is not None)
         warnings.warn(f"In the {poor.label} run: {poor.problems[0]}", SamplingWarning, stacklevel=2)
@@ -165,8 +189,7 @@ class _Ladder:
 
         m, n = landscape.probe.n_rows, landscape.probe.size
         self.has_surface = m <= n
-        # One method serves the whole ladder, so it is compiled once.
-        self.method: Method = "manifold" if m <= max(n, 50) else "auto"
+        self.method = shared_method(m, n)
         self.affordable_draws = affordable_draws(model, _WORK_PER_RUN, 500, 20_000)
 
     def at(self, scale: float) -> Model:

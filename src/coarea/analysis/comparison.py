@@ -10,6 +10,7 @@ from coarea.errors import ModelError
 from coarea.model.constraint import Measure
 from coarea.model.model import Model
 from coarea.model.program import Program, element_label
+from coarea.sampling.mixing import error_of_mean
 from coarea.sampling.trace import trace_name
 
 if TYPE_CHECKING:
@@ -49,13 +50,11 @@ class Run(NamedTuple):
         trace: "DataTree",
         problems: list[str],
     ) -> "Run":
-        from arviz_stats.base import array_stats
-
         arrays = [np.asarray(trace["posterior"][trace_name(name)]) for name in program.parameters]
         draws = np.concatenate([x.reshape(*x.shape[:2], -1) for x in arrays], axis=2)
         mean, sd = draws.mean(axis=(0, 1)), draws.std(axis=(0, 1))
-        standard = np.moveaxis(np.nan_to_num((draws - mean) / sd), -1, 0)
-        errors = sd * np.nan_to_num([array_stats.mcse(standard), array_stats.mcse(standard**2) / 2])
+        standard = np.nan_to_num((draws - mean) / sd)
+        errors = sd * np.nan_to_num([error_of_mean(standard), error_of_mean(standard**2) / 2])
         return cls(scale, measure, trace, Moments(np.stack([mean, sd]), errors), tuple(problems))
 
     @property

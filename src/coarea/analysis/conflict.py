@@ -91,8 +91,7 @@ def conflict(model: Model, *, seed: int | None = None) -> Conflict:
     Returns
     -------
     Conflict
-        `log_evidence`, `log_evidence_se`, `p_value` and `z_score` are of all constraints together.
-        `constraints` has each one's p-value, alone and given the others.
+        A report. `log_evidence` and `p_value` are of all constraints together.
     """
     require_model(model, "conflict")
     with one_blas_thread():
@@ -125,7 +124,7 @@ def conflict(model: Model, *, seed: int | None = None) -> Conflict:
             "A run for `conflict` did not mix well, so the figures are rough. Look for very heavy "
             "tails, a flat direction, or a hierarchical prior that could be written non-centred.",
             SamplingWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     verdicts = {
         name: Verdict(

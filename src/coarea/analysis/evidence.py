@@ -10,6 +10,7 @@ from scipy.special import log_ndtr, logsumexp
 
 from coarea.analysis.predictive import Predictive, Sample
 from coarea.errors import ModelError
+from coarea.model.constraint import log_standard_normal
 from coarea.profiles.plain import batch_means, perturbed, standard_error
 
 # The share of one rung's draws that stays effective on the next.
@@ -112,7 +113,7 @@ class Ladder:
             rows = self._predictive.rows_of(constraint)
             own = noise[:, rows[self._rows[rows]]]
             if constraint.noise is None or not own.size:
-                total -= 0.5 * np.sum(own**2 + np.log(2 * np.pi), axis=1)
+                total += log_standard_normal(own)
             else:
                 total += np.asarray(_log_noise(constraint, own))
         return total

@@ -61,15 +61,18 @@ def free_energy(
     quantity
         A name or a function of `p`, with one or two elements.
     grid
-        The values at which to give it. For two elements, a pair of such arrays.
+        The values at which to give it; for two elements, a pair of such arrays. It may be coarse,
+        since levels are added where they are needed.
     seed
         The same seed gives the same result.
     measure
         "surface" weights each level set by area: the geometric free energy.
     period
-        Of a quantity that is an angle. It is 2π by default for the result of `arctan2`.
+        Of a quantity that is an angle, of which the grid spans at most one. It is 2π by default
+        for the result of `arctan2`.
     draws
-        For each of the four chains at each level. By default, cheaper models get more.
+        For each of four chains at each level. The default is 500 (200 for two elements) to 2,000,
+        more for cheaper models. Where orbits are long, more and briefer ones take their place.
     progress
         Whether to show a progress bar. By default, terminals and notebooks get one.
     executor
@@ -79,9 +82,7 @@ def free_energy(
     -------
     xarray.Dataset
         `free_energy`, its gradient `mean_force`, and their standard errors `free_energy_se` and
-        `mean_force_se`. The free energy is infinite where the quantity cannot go, and NaN at a
-        critical value. `attrs["normalised"]` is "exactly" or, if the model is improper or plain
-        draws of it do not mix, "over the grid".
+        `mean_force_se`, with a dimension for each element.
     """
     require_model(model, "free_energy")
     check_executor(executor)

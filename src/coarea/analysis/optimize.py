@@ -12,21 +12,23 @@ from jax import Array
 from coarea.analysis.report import Report
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ImproperError, ModelError, SamplingWarning
-from coarea.geometry.ascent import Ascent, Expansion, ascend, polish
+from coarea.geometry.ascent import Ascent, Expansion, ascend
 from coarea.geometry.frame import factor
 from coarea.geometry.jacobian import linearise
+from coarea.geometry.polish import polish
 from coarea.model.model import Model, require_model
 from coarea.model.program import Values, element_label
 from coarea.reduction.reduce import Reduction, reduce_in_place
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.arguments import check_integer, seed_sequence
 from coarea.sampling.init import Init, read_init
+from coarea.sampling.strain import extended
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MAX_SIZE = 4000
-_MAX_POLISHED = 12
+_MAX_POLISHED = 500
 _CONVERGED = 1e-6
 
 
@@ -83,14 +85,17 @@ def optimize(
     seed
         Of the starting points.
     gram
-        How many times ½ log det G is added to the log density. 0 gives the limit of the soft
-        modes, whichever way a constraint is written. -1 gives the mode of the conditional
-        measure per unit of area on the level set. 1 gives the limit of the modes of soft
-        constraints with the surface measure. The model's own `measure` plays no part.
+        How many times ½ log det G is added to the log density: -1, 0 or 1. The default gives the
+        limit of the soft modes, whichever way a constraint is written.
     starts
         The most starting points to climb from. Large models use fewer.
     init
         A dict of parameter values, or a list of them, to climb from as well.
+
+    Returns
+    -------
+    Mode
+        A report, with `values`, `sds`, `multipliers` and `log_density`.
     """
     require_model(model, "optimize")
     check_integer("starts", starts, 1)
@@ -119,15 +124,17 @@ def optimize(
         ascent = ascend(expand, reduction.linearise, positions, problem.scale)
         best = _highest(reduction, ascent)
         position, is_corner = ascent.points[best], ascent.decrements[best] > _CONVERGED
-        if is_corner and 0 < size - reduction.target.rank <= _MAX_POLISHED:
-            position = polish(expand, reduction.linearise, position, problem.scale)
+        if is_corner and size > reduction.target.rank:
+            position = _on_corner(problem, reduction, position)
         scatter = positions[0] + problem.scale * rng.standard_normal((4, size))
         mode = _describe(model, problem, position, expand(position[None]), scatter)
+    if wider := extended(model, {name: x[None, None] for name, x in mode.values.items()}):
+        return optimize(wider, seed=seed, gram=gram, starts=starts, init=init)
     if not is_corner:
         return mode
     warnings.warn(
-        "The density is not smooth at the mode, so the sds and multipliers are undefined (NaN), "
-        f"and in over {_MAX_POLISHED} dimensions the values are approximate. Use `sample`.",
+        "The density is not smooth at the mode, so the sds and multipliers are undefined (NaN). "
+        "Use `sample` for the spread.",
         SamplingWarning,
         stacklevel=3,
     )
@@ -151,12 +158,16 @@ def _lagrangian(problem: _Problem, position: Array, multipliers: Array) -> Array
     return _objective(problem, position) - multipliers @ problem.target.residual(position)
 
 
+def _slope(problem: _Problem, position: Array) -> tuple[Array, Array]:
+    value, gradient = jax.value_and_grad(_objective, argnums=1)(problem, position)
+    return value, gradient * problem.scale
+
+
 def _first_order(problem: _Problem, position: Array) -> tuple[Array, Array, Array, Array]:
     """The objective, its gradient, the multipliers, and the projector on the tangent space."""
-    value, gradient = jax.value_and_grad(_objective, argnums=1)(problem, position)
+    value, gradient = _slope(problem, position)
     _, rows = linearise(problem.target.residual, position)
     frame = factor(rows * problem.scale, problem.target.redundancy)
-    gradient *= problem.scale
     projector = jnp.eye(len(position)) - frame.normals.T @ frame.normals
     return value, gradient, frame.half_log_det_gradient() @ gradient, projector
 
@@ -206,6 +217,20 @@ def _highest(reduction: Reduction, ascent: Ascent) -> int:
             f"{problem}: this mode is only local. {remedy}", SamplingWarning, stacklevel=4
         )
     return int(best)
+
+
+def _on_corner(problem: _Problem, reduction: Reduction, position: np.ndarray) -> np.ndarray:
+    size, dimension = len(position), len(position) - problem.target.rank
+    if dimension <= _MAX_POLISHED:
+        slope = Rowwise(_slope, problem, size, size, batch=1)
+        found = polish(slope, reduction.linearise, position, problem.scale, problem.target.rank)
+        if found is not None:
+            return found
+    raise ModelError(
+        f"The climb to the mode did not settle in {dimension:,} dimensions: the density has a "
+        f"corner there, as `abs` makes (the limit is {_MAX_POLISHED} dimensions), or a wall (4). "
+        "Smooth the corners, declare a wall as a bound, or use `sample`."
+    )
 
 
 def _describe(

@@ -17,8 +17,9 @@ from coarea.model.traced import Traced, trace
 from coarea.priors.marginal import behind, marginal
 from coarea.profiles.plain import affordable_draws, draws_of
 from coarea.reduction.density import Density, join
+from coarea.reduction.flat import level_directions
 from coarea.reduction.landscape import Landscape
-from coarea.reduction.lifting import Method
+from coarea.reduction.lifting import shared_method
 from coarea.reduction.reduce import reduce
 
 # In units of a row's size, the scale that frees it.
@@ -93,8 +94,7 @@ class Predictive:
             return join([*gaps, *scales, model.program.layout.ravel(free)])
 
         size = model.program.layout.size
-        # One method serves every run, so it is compiled once.
-        method: Method = "manifold" if m <= max(size, 50) else "auto"
+        method = shared_method(m, size)
         count = affordable_draws(
             model, effort * _WORK, 1000, int(np.clip(_MAX_NUMBERS / (m + size), 250, 10_000))
         )
@@ -159,18 +159,7 @@ class Predictive:
 
 
 def _level_directions(landscape: Landscape) -> np.ndarray:
-    """As columns: those that no gradient has a part in, such as the mean of spatial effects."""
-    size, cloud = landscape.probe.size, landscape.cloud
-    count = size + size // 4 + 16
-    if size > _MAX_SEARCHED:
-        return np.zeros((size, 0))
-    heights, slopes = landscape.probe.log_density(
-        cloud.draw(landscape.rng, count, np.resize([1.0, 5.0], count))
-    )
-    # A uniform prior between walls has no gradient either.
-    if not np.isfinite(heights).all():
-        return np.zeros((size, 0))
-    slopes = slopes * cloud.scale
-    slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
-    squares, directions = np.linalg.eigh(slopes.T @ slopes)
-    return directions[:, squares < 1e-13 * len(slopes)]
+    probe, cloud = landscape.probe, landscape.cloud
+    if probe.size > _MAX_SEARCHED:
+        return np.zeros((probe.size, 0))
+    return level_directions(probe, cloud, landscape.rng, np.diag(cloud.scale))

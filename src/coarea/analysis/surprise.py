@@ -6,8 +6,7 @@ p-value is calibrated whatever the model. For a linear Gaussian one it is the cl
 """
 
 import numpy as np
-from scipy.special import gammaln, ndtr
-from scipy.stats import chi2
+from scipy.special import chdtrc, gammaln, ndtr
 
 from coarea.analysis.predictive import Predictive, Sample
 from coarea.geometry.feasible import descend
@@ -90,4 +89,4 @@ def _log_tail(statistics: np.ndarray, freedom: int) -> float:
 
 def _log_chi2_tail(x: float, freedom: int) -> float:
     leading = (freedom / 2 - 1) * np.log(x / 2) - x / 2 - gammaln(freedom / 2)
-    return exact if np.isfinite(exact := chi2.logsf(x, freedom)) else leading
+    return exact if np.isfinite(exact := np.log(chdtrc(freedom, x))) else leading

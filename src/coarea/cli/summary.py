@@ -22,8 +22,9 @@ def elements(draws: Any) -> Iterator[tuple[list[int], np.ndarray]]:
 
 @np.errstate(all="ignore")
 def summary(trace: "DataTree") -> str:
-    from arviz_stats.base import array_stats
     from pandas import DataFrame
+
+    from coarea.sampling.mixing import bulk_ess, rhat
 
     variables = {str(name): x.values for name, x in trace["posterior"].data_vars.items()}
     rows: dict[str, dict[str, str]] = {}
@@ -37,8 +38,8 @@ def summary(trace: "DataTree") -> str:
                 "sd": f"{draws.std():.3g}",
                 "5%": f"{np.quantile(draws, 0.05):.4g}",
                 "95%": f"{np.quantile(draws, 0.95):.4g}",
-                "ess_bulk": f"{array_stats.ess(draws):.0f}" if is_judged else "",
-                "r_hat": f"{array_stats.rhat(draws):.2f}" if is_judged and len(draws) > 1 else "",
+                "ess_bulk": f"{bulk_ess(draws[..., None])[0]:.0f}" if is_judged else "",
+                "r_hat": f"{rhat(draws[..., None])[0]:.2f}" if is_judged else "",
             }
     stats = trace["sample_stats"]
     lines = [DataFrame.from_dict(rows, orient="index").to_string(), ""]

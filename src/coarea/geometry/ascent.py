@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coarea.geometry.feasible import Linearise, descend, equilibrate
+from coarea.geometry.feasible import Linearise, descend
 
 _MAX_ITERATIONS = 300
 
@@ -67,33 +67,6 @@ def ascend(
         active = active[(decrements[active] > rounding) & (radius[active] > 1e-12)]
     is_stopped = _is_finite(here) & ~np.isin(np.arange(len(points)), active)
     return Ascent(points, here.value, decrements, is_stopped)
-
-
-def polish(
-    expand: Callable[[np.ndarray], Expansion],
-    linearise: Linearise,
-    point: np.ndarray,
-    scale: np.ndarray,
-) -> np.ndarray:
-    """Without derivatives, for a maximum on a corner, where Newton's method stalls short of it."""
-    from scipy import linalg, optimize
-
-    rows = equilibrate(linearise(point[None])[1] * scale)[0][0]
-    tangents = linalg.null_space(rows, 1e-9).T if len(rows) else np.eye(len(scale))
-
-    def locate(offset: np.ndarray) -> np.ndarray:
-        landed = descend(linearise, (point + offset @ tangents * scale)[None], scale)
-        return landed.points if landed.feasible.all() else point[None]
-
-    def loss(offset: np.ndarray) -> float:
-        return -np.nan_to_num(expand(locate(offset)).value[0], nan=-np.inf)
-
-    offset = np.zeros(len(tangents))
-    for width in (1e-1, 1e-2, 1e-4):
-        simplex = offset + width * np.eye(len(offset) + 1, len(offset), -1)
-        options = {"initial_simplex": simplex, "xatol": 1e-9, "fatol": 1e-12, "adaptive": True}
-        offset = optimize.minimize(loss, offset, method="Nelder-Mead", options=options).x
-    return locate(offset)[0]
 
 
 def _is_finite(expansion: Expansion) -> np.ndarray:

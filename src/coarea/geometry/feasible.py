@@ -55,9 +55,7 @@ def descend(
         moving = (error > tolerance) & np.isfinite(error)
         if not moving.any():
             break
-        active, rows, distances, weights, error = (
-            x[moving] for x in (active, rows, distances, weights, error)
-        )
+        active, rows, distances, weights = (x[moving] for x in (active, rows, distances, weights))
         # Among thousands of rows some are always nearly level, and must not take the whole step.
         is_many = isinstance(rows, SparseJacobians) and sizes is None
         cap = 1 + radius[active, None] / distances.shape[1] if is_many else np.inf

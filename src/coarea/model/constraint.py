@@ -91,11 +91,25 @@ class Constraint:
 
     def log_noise(self, noise: Array) -> Array:
         if self.noise is None:
-            return -0.5 * jnp.sum(noise**2 + np.log(2 * np.pi))
+            return log_standard_normal(noise)
         if self.size == np.prod(self.shape):
             return self.noise(noise.reshape(self.shape)).sum()
         padded = jnp.zeros(self.shape).ravel().at[self.elements].set(noise)
         return self._rows(self.noise(padded.reshape(self.shape))).sum()
+
+    def rigid_where(self, is_rigid: np.ndarray) -> tuple["Constraint", ...]:
+        """Its rigid part and its soft part, if it has them. The scale is an array."""
+        if np.ptp(1 * is_rigid) and getattr(self.noise_law.value, "event_shape", ()):
+            raise ModelError(
+                f"{self.name!r} has multivariate noise and a scale with zeros: "
+                "state the rigid elements as a constraint of their own."
+            )
+
+        def part(rows: np.ndarray, **changes: Any) -> Constraint:
+            return replace(self, value=self.value[rows], elements=self.elements[rows], **changes)
+
+        soft = part(~is_rigid, scale=np.asarray(self.scale)[~is_rigid])
+        return tuple(x for x in (part(is_rigid, scale=None, noise=None), soft) if x.size)
 
     def _rows(self, array: Array) -> Array:
         flat = jnp.broadcast_to(array, self.shape).ravel().astype(float)
@@ -154,17 +168,12 @@ def state_constraint(
             f"The scale of {name!r} is negative ({scale.min():g}). "
             "Give a positive scale for a soft constraint, or 0 for a rigid one."
         )
-    soft = scale > 0
-    if noise is not None and noise.event_shape and soft.any() and not soft.all():
-        raise ModelError(
-            f"{name!r} has multivariate noise and a scale with zeros: "
-            "state the rigid elements as a constraint of their own."
-        )
-    rigid_part = replace(whole, value=value[~soft], elements=whole.elements[~soft])
-    soft_part = replace(
-        whole, value=value[soft], elements=whole.elements[soft], scale=scale[soft], noise=log_noise
-    )
-    return tuple(part for part in (rigid_part, soft_part) if part.size)
+    return replace(whole, scale=scale, noise=log_noise).rigid_where(scale == 0)
+
+
+def log_standard_normal(noise: Any) -> Any:
+    """Summed over the last axis, of a NumPy or a JAX array."""
+    return -0.5 * (noise**2 + np.log(2 * np.pi)).sum(axis=-1)
 
 
 def check_measure(measure: object, of: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax import Array
 
+from coarea.model.law import Law
 from coarea.model.model import Model
 from coarea.model.program import Evaluation, Values
 from coarea.model.traced import trace
@@ -26,6 +27,12 @@ def with_term(model: Model, name: str, term: Function) -> Model:
         return evaluation._replace(terms=evaluation.terms | {name: term(free, evaluation.values)})
 
     return with_run(model, run)
+
+
+def with_law(model: Model, law: Law) -> Model:
+    """In place of an earlier estimate of it, if there is one."""
+    laws = {(x.name, x.method == "kept"): x for x in (*model.laws, law)}
+    return replace(model, laws=tuple(laws.values()))
 
 
 def with_derived(model: Model, name: str, value: Function) -> Model:

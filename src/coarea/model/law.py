@@ -1,5 +1,6 @@
 """A distribution that a quantity was given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ class Law:
     before: "Model | None" = None
     log_weight: Traced | None = None
     """Its term, as a function of the quantity, if that is to be sampled as a coordinate."""
+    extend: "Callable[[Model, np.ndarray], Model] | None" = None
+    """Gives a model that has this law an estimate that covers these values of the quantity too."""
 
     @property
     def term(self) -> str:

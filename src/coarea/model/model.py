@@ -28,6 +28,8 @@ class Model:
     has_likelihood: bool = True
     laws: tuple[Law, ...] = ()
     """What `set_prior` has done, with the error of each estimate."""
+    extensions: int = 0
+    """How often those estimates have been extended to follow a posterior."""
 
     def constrain(
         self,
@@ -50,10 +52,11 @@ class Model:
         value
             A number, or an array that broadcasts to the quantity.
         scale
-            None or 0 makes the constraint rigid. A number, an array or a quantity makes it
-            soft: quantity = value + scale × noise.
+            None or 0 makes the constraint rigid. A number, an array (whose zeros are rigid) or a
+            quantity such as a parameter makes it soft: quantity = value + scale × noise.
         noise
-            A NumPyro distribution on the reals. The default is a standard normal.
+            A NumPyro distribution on the reals, possibly multivariate. The default is a standard
+            normal.
         measure
             "conditional" conditions on the quantity, as if it were observed. "surface" takes
             the density with respect to area on the level set, in the declared parameters.
@@ -61,7 +64,8 @@ class Model:
             Hyperparameters whose prior the constraint must not tilt: one scalar, or any number
             if the quantity is linear in parameters that are Gaussian given them.
         name
-            What messages call this constraint. The default is the quantity's name.
+            What messages and reports call it. The default is the name of the quantity or the
+            function, or else `constraint_1`, `constraint_2`, …
         """
         name = name or self.name_for(
             quantity, f"constraint_{len({c.name for c in self.constraints}) + 1}"
@@ -91,10 +95,11 @@ class Model:
         quantity
             A name or a function of `p`.
         distribution
-            A continuous NumPyro distribution that broadcasts to the quantity.
+            A continuous NumPyro distribution that broadcasts to the quantity. Its support may be
+            narrower than the quantity's range.
         auxiliary
-            Spare quantities that make the map square. The Jacobian of the padded map then
-            weights each level set, and the result depends on this choice.
+            A quantity, or a list of them, that makes the map square. The Jacobian of the padded
+            map then weights each level set, which for a flat prior leaves the auxiliaries flat.
         pooling
             Between 0 and 1. Below 1, the quantity's density is new^pooling × old^(1 - pooling),
             as in Bayesian melding.

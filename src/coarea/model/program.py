@@ -143,13 +143,15 @@ class Program:
     def hidden_data(self) -> list[str]:
         """Where terms that count as prior look like a likelihood, as one on residuals does.
 
-        They read an array of data, and have more elements than the parameters that they state.
+        They read an array of data, and have or sum more elements than they have parameters.
         """
         found, types = [], self.run.types
         for name in sorted(types.terms.keys() - self.likelihood - set(self.parameters)):
             stated = self.run.select(lambda run, name=name: (run.terms | run.subjects)[name])  # type: ignore[misc]
             count = self.layout.size_of(stated.reads())
-            if types.terms[name].size > count > 0 and stated.reads_data:
+            term = self.run.select(lambda run, name=name: run.terms[name])  # type: ignore[misc]
+            # What is called the prior, and holds all its terms, is taken at its word.
+            if name != "log_prior" and term.summands > count > 0 and stated.reads_data:
                 found.append(self.sources.get(name, repr(name)))
         return found
 

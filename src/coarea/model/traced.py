@@ -94,6 +94,11 @@ class Traced:
         return any(x.dtype.kind == "f" and x.size and np.ptp(x) != 0 for x in arrays)
 
     @property
+    def summands(self) -> int:
+        """How many numbers its one result holds, or is the sum of."""
+        return _summands(self.code.jaxpr)
+
+    @property
     def is_angle(self) -> bool:
         """Whether each element of its result comes straight from `arctan2`."""
         return _is_angle(self.code.jaxpr)
@@ -192,6 +197,20 @@ def _is_angle(jaxpr: Jaxpr) -> bool:
         if name == "atan2" or only_moves or (name == "jit" and _is_angle(inner[0])):
             angles.update(equation.outvars)
     return all(not isinstance(x, Literal) and x in angles for x in jaxpr.outvars)
+
+
+def _summands(jaxpr: Jaxpr) -> int:
+    counts: dict[Any, int] = {}
+
+    def count(variable: Any) -> int:
+        return 1 if isinstance(variable, Literal) else counts.get(variable, variable.aval.size)
+
+    for equation in jaxpr.eqns:
+        name, result = equation.primitive.name, equation.outvars[0]
+        is_scaled = name in ("add", "sub", "neg", "mul", "div") and count(result) == 1
+        if name == "reduce_sum" or is_scaled:
+            counts[result] = max(map(count, equation.invars))
+    return count(jaxpr.outvars[0])
 
 
 def _work(jaxpr: Jaxpr) -> float:

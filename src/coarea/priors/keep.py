@@ -6,6 +6,7 @@ constrained prior over its density without them, and is divided out.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import jax
@@ -15,18 +16,19 @@ from jax import Array
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ImproperError, InfeasibleError, ModelError
 from coarea.model.constraint import Constraint
-from coarea.model.edits import with_derived, with_term
+from coarea.model.edits import with_derived, with_law, with_term
 from coarea.model.law import Law
 from coarea.model.model import Model
 from coarea.model.traced import Traced, trace
 from coarea.priors.marginal import marginal
-from coarea.priors.preimages import Preimages
-from coarea.priors.pushforward import PLAIN, push_forward
+from coarea.priors.preimages import STRAY, Preimages
+from coarea.priors.pushforward import PLAIN, covering, push_forward
 from coarea.profiles.plain import draws_of
 from coarea.profiles.table import Table, points_of
 from coarea.reduction.density import Density
 from coarea.reduction.gaussian import GaussianBlock, NoClosedFormError
 
+_FEW = np.linspace(0.05, 0.95, 7)
 _COORDINATE = "kept coordinate"
 _SETTLED: WeakKeyDictionary[Model, Model | None] = WeakKeyDictionary()
 
@@ -40,31 +42,42 @@ def settle_keep(model: Model) -> Model:
 @np.errstate(all="ignore")
 def _estimated(model: Model) -> Model | None:
     """None if there is a closed form. The seed is fixed, as the estimate is part of the model."""
-    program, seed = model.program, np.random.SeedSequence(0)
-    rng = np.random.default_rng(seed)
+    program = model.program
     name, *others = sorted({name for c in model.constraints for name in c.keep})
     with one_blas_thread():
         try:
-            GaussianBlock(model, rng)
+            GaussianBlock(model, np.random.default_rng(0))
             return None
         except NoClosedFormError:
             is_scalar = program.values.types[name].size == 1
             if others or not is_scalar or program.parameters_behind({name}) != {name}:
                 raise
-        table, error = _log_evidence(model, name, seed, rng)
-    model = replace(model, constraints=tuple(replace(c, keep=()) for c in model.constraints))
-    model = with_term(model, f"prior kept of {name}", lambda free, _: table(free[name].ravel()))
+        plain = tuple(replace(c, keep=()) for c in model.constraints)
+        return _divided(model, name, replace(model, constraints=plain))
+
+
+def _divided(source: Model, name: str, model: Model, far: np.ndarray | None = None) -> Model:
+    """`model` over the evidence of the source's constraints, which covers `far` values too."""
+    program = source.program
     origin = program.layout.unravel(np.zeros(program.layout.size))
+    if far is not None:
+        values = {x: program.values(origin)[x] for x in program.parameters}
+        points = (values | {name: x.reshape(values[name].shape)} for x in np.quantile(far, _FEW, 0))
+        far = np.array([np.ravel(program.unconstrain(x)[name]) for x in points])
+    table, error = _log_evidence(source, name, far)
+    model = with_term(model, f"prior kept of {name}", lambda free, _: table(free[name].ravel()))
     ends = [origin | {name: origin[name] + x} for x in table.axes[0][[0, -1]]]
     reach = np.sort([np.ravel(program.values(x)[name]) for x in ends], axis=0)
     quantity = trace(lambda p: p[name], program.values.types, name)
-    return replace(model, laws=(*model.laws, Law(name, quantity, "kept", error, tuple(reach))))
+    # It must not hold the source itself, which is the weak key of this result.
+    extend = partial(_divided, replace(source), name)
+    return with_law(model, Law(name, quantity, "kept", error, tuple(reach), extend=extend))
 
 
-def _log_evidence(
-    model: Model, name: str, seed: np.random.SeedSequence, rng: np.random.Generator
-) -> tuple[Table, float]:
+def _log_evidence(model: Model, name: str, far: np.ndarray | None) -> tuple[Table, float]:
     """Minus that, along the scalar's unconstrained coordinate, and the error that it leaves."""
+    seed = np.random.SeedSequence(0)
+    rng = np.random.default_rng(seed)
     bare = replace(model.prior(), constraints=())
     bare = with_derived(bare, _COORDINATE, lambda free, _: free[name].ravel())
     (level,) = bare.constrain(_COORDINATE, name=name).constraints
@@ -77,12 +90,13 @@ def _log_evidence(
             "closed form. Give it a proper prior."
         ) from None
     level = replace(level, value=np.median(where, axis=0))
+    tested, where = where[:: len(where) // 1000], where if far is None else covering(where, far)
     log_own, own_error = _log_density(own, level, where, seed)
 
     kept = tuple(replace(c, keep=()) for c in model.constraints if c.keep)
     constrained = marginal(replace(bare, constraints=kept), {name}, rng)
-    _, found = Preimages(constrained, level, rng).reach(where[:: len(where) // 1000])
-    if np.mean(~found) > 1e-3:
+    _, found = Preimages(constrained, level, rng).reach(tested)
+    if np.mean(~found) > STRAY:
         raise InfeasibleError(
             f"`keep` cannot hold {name!r}: for about {np.mean(~found):.1%} of its prior, "
             f"{kept[0].name!r} has no solution. Bound {name!r}, or leave `keep` out."

@@ -14,6 +14,8 @@ from coarea.reduction.landscape import Landscape
 _ROUNDS = 6
 # Two roots are one if they are closer than this many widths.
 SAME = 1e-4
+# The share of a law that may lie where the quantity cannot go.
+STRAY = 1e-3
 
 
 class Preimages:

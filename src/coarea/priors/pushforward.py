@@ -89,6 +89,13 @@ def push_forward(
     return profile, error
 
 
+def covering(where: np.ndarray, far: np.ndarray) -> np.ndarray:
+    """With as many points again, spread generously around the far ones."""
+    width = np.maximum(2 * far.std(axis=0), np.subtract(*np.quantile(where, [0.7, 0.3], axis=0)))
+    noise = np.random.default_rng(0).standard_normal(where.shape)
+    return np.vstack([where, far.mean(axis=0) + width * noise])
+
+
 def _nodes(draws: np.ndarray) -> np.ndarray:
     inner = np.quantile(draws, ndtr(_SCORES[2:-2]))
     steps = (_SCORES[-2:] - _SCORES[-3]) / (_SCORES[-3] - _SCORES[-4])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy, deepcopy
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -17,22 +18,20 @@ from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ImproperError, ModelError
 from coarea.frontends.log_density import from_log_density
 from coarea.model.constraint import Constraint, trace_quantity
-from coarea.model.edits import with_term
+from coarea.model.edits import with_law, with_term
 from coarea.model.law import Law
 from coarea.model.model import Model
 from coarea.model.quantity import Quantity, check_broadcast
 from coarea.model.traced import Traced, trace
 from coarea.priors.marginal import behind, marginal
-from coarea.priors.preimages import Preimages
-from coarea.priors.pushforward import Chart, push_forward
+from coarea.priors.preimages import STRAY, Preimages
+from coarea.priors.pushforward import Chart, covering, push_forward
 from coarea.priors.square import Square
 from coarea.profiles.plain import draws_of
 from coarea.reduction.density import Density, join
 from coarea.sampling.arguments import seed_sequence
 
 _DRAWS, _TESTED = 20_000, 2000
-# The share of a law that may lie where the quantity cannot go.
-_STRAY = 1e-3
 
 
 def set_prior(
@@ -154,7 +153,7 @@ class _Setter:
         count = preimages.landscape.probe.affordable(_TESTED, 4)
         for values in (draws[self._rng.choice(len(draws), min(x, count))] for x in (64, count)):
             points, found = preimages.reach(values)
-            if np.mean(~found) > (0.1 if len(values) < count else _STRAY):
+            if np.mean(~found) > (0.1 if len(values) < count else STRAY):
                 missed = values[~found]
                 example = missed[np.argmin(np.abs(missed - self._constraint.value).sum(axis=1))]
                 raise ModelError(
@@ -212,7 +211,8 @@ class _Setter:
         before, after = (np.sum(list(terms(x)[0].values()), axis=0) for x in (points, moved))
         return bool(found.mean() > 0.9 and np.allclose(before[found], after[found], 1e-7, 1e-7))
 
-    def _estimated(self, model: Model, prior: Model) -> Model:
+    def _estimated(self, model: Model, prior: Model, far: np.ndarray | None = None) -> Model:
+        """`far` holds values that the estimate must cover, apart from the law's."""
         constraint, wanted, chart = self._constraint, self._wanted, self._wanted.chart
         if constraint.size > 2:
             raise ModelError(
@@ -220,12 +220,14 @@ class _Setter:
                 "prior has no closed form. That can be estimated for one or two. Set the prior of "
                 "fewer elements, or give each its own call if they are independent."
             )
+        # Seeds are spawned as it goes, and each extension must start from the same one.
+        spawned, where = deepcopy(self._seed), self._where(prior)
         try:
             profile, error = push_forward(
                 prior,
                 constraint,
                 chart,
-                self._where(prior),
+                where if far is None else covering(where, wanted.charted(far)),
                 wanted.in_chart,
                 self._power,
                 self._seed,
@@ -241,8 +243,13 @@ class _Setter:
             point = chart.inverse(value.ravel())
             return -table(point) - chart.log_det(point)
 
-        reach = np.sort([chart.forward(x) for x in table.corners], axis=0)
-        return self._with_law(model, "estimated", log_old, error=error, reach=tuple(reach))
+        def extend(later: Model, far: np.ndarray) -> Model:
+            setter = copy(self)
+            setter._seed = deepcopy(spawned)
+            return setter._estimated(later, prior, far)
+
+        reach = tuple(np.sort([chart.forward(x) for x in table.corners], axis=0))
+        return self._with_law(model, "estimated", log_old, error=error, reach=reach, extend=extend)
 
     def _where(self, prior: Model) -> np.ndarray:
         """A pooled law is wider than the new one, and lies between it and the old."""
@@ -275,6 +282,4 @@ class _Setter:
         law = Law(name, quantity, method, **estimate)
         law = replace(law, distribution=self._wanted.distribution, before=self._model)
         model = with_term(model, law.term, lambda _, values: weight(quantity(values)))
-        return replace(
-            model, laws=(*model.laws, replace(law, log_weight=None if is_plain else weight))
-        )
+        return with_law(model, replace(law, log_weight=None if is_plain else weight))

@@ -87,7 +87,7 @@ class Levels:
         self._cloud: Cloud | None = None
 
     def sample(self, values: np.ndarray, neighbours: Sequence[Level | None]) -> list[Result]:
-        """Go on from each neighbour, or search afresh where there is none."""
+        """Go on from each neighbour, or search afresh where there is none or it has pieces."""
         jobs = deque(zip(values, neighbours, self._seed.spawn(len(values)), strict=True))
         results: list[Result] = []
         while jobs and not self._is_compiled:
@@ -107,8 +107,8 @@ class Levels:
         constraints = (*model.constraints, replace(self._constraint, value=value))
         model, rng = replace(model, constraints=constraints), np.random.default_rng(seed)
         try:
-            if neighbour is None:
-                return self._search(model, seed, rng)
+            if neighbour is None or neighbour.has_jumps:
+                return self._search(model, neighbour, seed, rng)
             return self._carry(model, neighbour, seed, rng)
         except RoughError:
             raise
@@ -118,13 +118,19 @@ class Levels:
             self._report("Levels", 1)
 
     def _search(
-        self, model: Model, seed: np.random.SeedSequence, rng: np.random.Generator
+        self,
+        model: Model,
+        neighbour: Level | None,
+        seed: np.random.SeedSequence,
+        rng: np.random.Generator,
     ) -> Level:
+        """A neighbour says how many pieces to expect."""
         cloud = self._cloud or _thorough_cloud(model, rng)
         reduction = reduce_in_place(model, "auto", rng, cloud=cloud)
         if divergence := reduction.mass.divergence():
             raise divergence.error
-        require_smooth(reduction.starts)
+        if neighbour is None:
+            require_smooth(reduction.starts)
         target = reduction.target
         with ThreadPoolExecutor(1) as pool:
             rest = pool.submit(lambda: (Force(reduction), Pieces(reduction, seed.spawn(1)[0])))
@@ -146,7 +152,9 @@ class Levels:
             level = average(starts, None)
             if disagreement(level.forces) < _AGREEING:
                 return level
-        atlas, starts = pieces.prepare(_SETTINGS, CHAINS)
+        atlas, starts = pieces.prepare(
+            _SETTINGS, CHAINS, neighbour.pieces[1] if neighbour else np.inf
+        )
         return average(starts, atlas)
 
     def _carry(

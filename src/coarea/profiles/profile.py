@@ -148,7 +148,7 @@ class Survey:
                 self._forces[tuple(point)] = result.forces @ slope - bend
 
     def _neighbours(self, points: np.ndarray) -> list[Level | None]:
-        """The nearest level, unless one of those around has several pieces."""
+        """Of the levels around, the one with most pieces, or else the nearest."""
         known = {x: level for x, level in self._results.items() if isinstance(level, Level)}
         if not known:
             return [None] * len(points)
@@ -156,7 +156,7 @@ class Survey:
         here, there = self._ranks(points), self._ranks(np.array(list(known)))
         around = np.argsort(np.linalg.norm(here[:, None] - there, axis=2), axis=1, kind="stable")
         return [
-            None if any(levels[x].has_jumps for x in row) else levels[row[0]]
+            max((levels[x] for x in row), key=lambda level: (level.has_jumps, level.pieces[1]))
             for row in around[:, : 2 ** points.shape[1]]
         ]
 

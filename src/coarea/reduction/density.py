@@ -1,7 +1,7 @@
 """A model as functions of one flat vector of unconstrained coordinates."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,22 @@ class Density:
     def of(cls, model: Model) -> "Density":
         program = model.program
         return cls(program.layout, program.values, model.log_terms, model.constraints)
+
+    @property
+    def equations(self) -> "Density":
+        """With the constraints, and no terms."""
+        return replace(self, traced_terms=self.traced_terms.select(lambda _: ({}, {})))
+
+    @property
+    def terms(self) -> "Density":
+        """With no values and no constraints."""
+        return replace(self, traced_values=self.traced_values.select(lambda _: {}), constraints=())
+
+    @property
+    def has_open_loop(self) -> bool:
+        """An adaptive solver may never return from extreme parameters."""
+        parts = self.traced_values, self.traced_terms, *(c.quantity for c in self.constraints)
+        return any(part.has_open_loop for part in parts)
 
     def values(self, coordinates: Array) -> Values:
         return self.traced_values(self.layout.unravel(coordinates))

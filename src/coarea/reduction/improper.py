@@ -47,13 +47,7 @@ class Mass:
         self._probe, self._rigid = self._landscape.probe, self._landscape.rigid
         density = self._landscape.density
         self._layout = density.layout
-        # An adaptive solver may never return from extreme parameters.
-        parts = (
-            density.traced_values,
-            density.traced_terms,
-            *(c.quantity for c in density.constraints),
-        )
-        self._can_go_far = not any(part.has_open_loop for part in parts)
+        self._can_go_far = not density.has_open_loop
 
     def divergence(self) -> Divergence | None:
         if not self._can_go_far:

@@ -7,6 +7,7 @@ import numpy as np
 
 from coarea.geometry.feasible import Descent, descend
 from coarea.geometry.rank import row_sizes
+from coarea.model.constraint import log_standard_normal
 from coarea.reduction.cloud import Cloud, fit_cloud
 from coarea.reduction.density import Density
 from coarea.reduction.probe import Probe, are_defined
@@ -53,13 +54,18 @@ class Landscape:
         rows = self.density.rows_where(by_constraint)
         return rows[self.survey.varies[rows]]
 
+    def tighter_than(self, share: float) -> np.ndarray:
+        """The rows with a fixed scale that is under this share of their spread."""
+        limits = share * row_sizes(self.survey.jacobians)[self.tight]
+        return self.tight[self.survey.scales[0, self.tight] < limits]
+
     def log_penalised(self, points: np.ndarray, ignored: np.ndarray) -> np.ndarray:
         """The log density with a normal penalty for each soft row that is not `ignored`."""
         rows = np.setdiff1d(self.soft, ignored)
         log_density = self.probe.log_density(points)[0]
         if len(rows):
             gaps, scales = (x[:, rows] for x in self.probe.rows(points)[::2])
-            log_density = log_density - np.sum(0.5 * (gaps / scales) ** 2 + np.log(scales), axis=1)
+            log_density = log_density + log_standard_normal(gaps / scales) - np.log(scales).sum(1)
         return np.where(np.isnan(log_density), -np.inf, log_density)
 
     def scatter(

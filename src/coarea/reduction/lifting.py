@@ -37,6 +37,11 @@ def choose_lifted(starts: Starts, method: Method) -> tuple[bool, ...]:
     )
 
 
+def shared_method(m: int, n: int) -> Method:
+    """For runs of m rows on n coordinates at many scales, so that one program serves them all."""
+    return "manifold" if m <= max(n, 50) else "auto"
+
+
 def _pays(starts: Starts, constraint: Constraint) -> bool:
     landscape = starts.landscape
     rows = landscape.density.rows_of(constraint)

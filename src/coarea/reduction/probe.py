@@ -35,9 +35,10 @@ class Probe:
             self._places = self._colouring.places(self.pattern)
         check_size(self._entries, m, n, dense)
         with ThreadPoolExecutor(1) as pool:
-            context = density, self._colouring
+            # Each gets only what it reads, so that models which differ elsewhere share it.
+            context = density.equations, self._colouring
             rows = pool.submit(Rowwise, _rows, context, n, self._entries) if m else None
-            self._log_density = Rowwise(_log_density, density, n, n)
+            self._log_density = Rowwise(_log_density, density.terms, n, n, _batch(density))
             self._rows = rows.result() if rows else None
 
     @cached_property
@@ -101,6 +102,11 @@ class Probe:
 def are_defined(gaps: np.ndarray, jacobians: Jacobians, scales: np.ndarray) -> np.ndarray:
     """At which points all that `Probe.rows` gave is finite."""
     return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
+
+
+def _batch(density: Density) -> int:
+    """Many calls ask for a few points, and pay for a whole batch."""
+    return int(np.clip(2e6 / (1 + density.traced_terms.work), 4, 64))
 
 
 def _log_density(density: Density, point: Array) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import chain
 
 import numpy as np
 from jax import Array
@@ -29,12 +30,15 @@ from coarea.reduction.surface import Surface, coupled_parameters
 from coarea.reduction.target import ReducedTarget
 
 _MAX_NEWTON_ROWS = 100
+_SWAMPED = 1e-9
 
 
 @dataclass(frozen=True)
 class Reduction:
     target: ReducedTarget
     starts: Starts
+    model: Model
+    """As it was reduced, which may be with more coordinates and constraints."""
 
     @np.errstate(all="ignore")
     def positions(self, points: np.ndarray) -> np.ndarray:
@@ -51,6 +55,25 @@ class Reduction:
         penalties = np.setdiff1d(landscape.soft, lifted)
         scale = landscape.penalised(self.starts.scale, self.starts.points, penalties)
         return np.append(scale, np.ones(len(lifted)))
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether the rigid rows, and soft ones too tight to be told from those, pin all."""
+        landscape, size = self.starts.landscape, self.target.density.layout.size
+        pinning = np.union1d(landscape.rigid, landscape.tighter_than(1e-6))
+        with suppress(ModelError):
+            return len(pinning) >= size and self.starts.choose_rows(pinning).rank == size
+        return False
+
+    def for_either_measure(self, names: set[str]) -> "Reduction":
+        """The same law, with the structure that it has if these constraints are by area."""
+        target, density = self.target, self.target.density
+        rows = self.starts.landscape.varying_rows([c.name in names for c in density.constraints])
+        surface = target.surface or _surface(self.model, self.starts, rows)
+        surface = surface and replace(surface, is_on=np.array(target.surface is not None))
+        constraints = tuple(replace(c, measure="surface") for c in density.constraints)
+        density = replace(density, constraints=constraints)
+        return replace(self, target=replace(target, density=density, surface=surface))
 
     @cached_property
     def linearise(self) -> Linearise:
@@ -91,6 +114,8 @@ def reduce(
         reduction = _solve(GaussianBlock(model, rng), method, rng, init)
     else:
         reduction = reduce_in_place(model, method, rng, init)
+        if stiffened := _stiffened(reduction):
+            reduction = reduce_in_place(stiffened, method, rng, init)
     if divergence := reduction.mass.divergence():
         raise divergence.error
 
@@ -119,13 +144,36 @@ def reduce_in_place(
     starts = find_starts(landscape, init)
     if error := starts.degeneracy():
         raise error
-    return Reduction(build_target(model, starts, method), starts)
+    return Reduction(build_target(model, starts, method), starts, model)
 
 
 def centred(model: Model, rng: np.random.Generator) -> Model:
     """In the same parameters, with a term in place of each `keep`."""
     model = model.settled
     return GaussianBlock(model, rng).centred() if any(c.keep for c in model.constraints) else model
+
+
+def _stiffened(reduction: Reduction) -> Model | None:
+    """With rigid rows for soft ones that depend on each other, if rounding would swamp them.
+
+    No step could be retraced otherwise, and the change is below the projection's tolerance.
+    """
+    landscape, model = reduction.starts.landscape, reduction.model
+    if not len(tiny := landscape.tighter_than(_SWAMPED)):
+        return None
+    rows = np.union1d(landscape.rigid, tiny)
+    if (among := reduction.starts.choose_rows(rows)).rank == reduction.target.rigid.rank + len(
+        tiny
+    ):
+        return None
+    if among.redundancy is not None and np.ptp(landscape.survey.scales[0, rows]):
+        raise ModelError(
+            f"The equations of {landscape.density.row_label(tiny[0])!r} depend on each other, and "
+            "their scales differ but are lost in rounding. Make them all rigid, or all wider."
+        )
+    parts = ((c, np.isin(landscape.density.rows_of(c), tiny)) for c in model.constraints)
+    split = (c.rigid_where(is_tiny) if is_tiny.any() else (c,) for c, is_tiny in parts)
+    return replace(model, constraints=tuple(chain.from_iterable(split)))
 
 
 def _solve(
@@ -152,25 +200,27 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
         with suppress(NoRankError):  # Their scales keep them apart.
             among = starts.choose_rows(tight)
     is_delicate = among.redundancy is not None
+    gram = Dense() if is_delicate else choose_solver(starts, rows, len(noisy), redundancy)
     # Where rounding swamps those scales, only the checks of a curved step would notice.
     may_depend = among.rank < len(tight) or len(tight) > _MAX_NEWTON_ROWS
-    is_lost = may_depend and (landscape.survey.scales[0] < 1e-11 * sizes)[noisy].any()
+    share = 5e-8 if isinstance(gram, Dense) and among.rank < len(tight) else 1e-11
+    is_lost = may_depend and np.isin(noisy, landscape.tighter_than(share)).any()
     is_flat = not (is_lost or is_delicate or redundancy) and np.isin(rows, landscape.linear).all()
 
-    gram = Dense() if is_delicate else choose_solver(starts, rows, len(noisy), redundancy)
-    surface, rounding = _surface(model, starts), starts.rounding()[rows]
+    by_area = landscape.varying_rows([c.measure == "surface" for c in density.constraints])
+    surface, rounding = _surface(model, starts, by_area), starts.rounding()[rows]
     return ReducedTarget(
         density, rigid, surface, gram, rounding, lifted, bool(is_flat), is_delicate
     )
 
 
-def _surface(model: Model, starts: Starts) -> Surface | None:
+def _surface(model: Model, starts: Starts, candidates: np.ndarray) -> Surface | None:
     landscape, coupled = starts.landscape, coupled_parameters(model.program)
-    constraints = landscape.density.constraints
-    rows = starts.choose_rows(landscape.varying_rows([c.measure == "surface" for c in constraints]))
+    density, rows = landscape.density, starts.choose_rows(candidates)
     if not rows.kept:
         return None
-    read = set().union(*(c.quantity.reads() for c in constraints if c.measure == "surface"))
+    stated = (c for c in density.constraints if np.isin(density.rows_of(c), candidates).any())
+    read = set().union(*(c.quantity.reads() for c in stated))
     if model.program.parameters_behind(read).isdisjoint(coupled):
         solver = choose_solver(starts, np.array(rows.kept), 0, rows.redundancy)
         return Surface(rows, solver, coupled)

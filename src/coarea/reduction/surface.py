@@ -29,6 +29,8 @@ class Surface:
     """A structured one only if no row depends on a coupled parameter."""
     coupled: tuple[str, ...] = field(metadata={"static": True})
     """The parameters outside of which D is diagonal."""
+    is_on: np.ndarray | None = None
+    """A switch, with which one compiled program serves both measures."""
 
     def half_log_gram(self, density: Density, coordinates: Array) -> Array:
         rows = self.solver.jacobian(lambda u: self.rows.take(density.gaps(u)), coordinates)

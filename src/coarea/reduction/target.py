@@ -1,6 +1,7 @@
 """A model as the sampler sees it: a log density on Rⁿ, conditioned on a residual being zero."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -109,7 +110,10 @@ class ReducedTarget:
     def surface_term(self, coordinates: Array) -> Array:
         if self.surface is None:
             return jnp.zeros(())
-        return self.surface.half_log_gram(self.density, coordinates)
+        term = partial(self.surface.half_log_gram, self.density)
+        if self.surface.is_on is None:
+            return term(coordinates)
+        return jax.lax.cond(self.surface.is_on, term, lambda _: jnp.zeros(()), coordinates)
 
     def residual(self, position: Array) -> Array:
         coordinates = self.coordinates(position)

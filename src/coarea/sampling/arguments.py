@@ -2,14 +2,11 @@
 
 import secrets
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from coarea.errors import ModelError
-
-if TYPE_CHECKING:
-    pass
 
 
 def check_integer(name: str, value: Any, least: int) -> None:

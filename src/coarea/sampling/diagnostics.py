@@ -9,6 +9,7 @@ from coarea.geometry.projection import TOLERANCE
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
 from coarea.model.program import Program, element_label
+from coarea.sampling import mixing
 from coarea.sampling.draws import Draws
 
 _MAX_RHAT = 1.01
@@ -79,8 +80,8 @@ def diagnose(
     suspects = suspects[score[0, suspects] >= 0]
     if not len(suspects):
         return
-    series = np.stack([_folded(places[x][0].draws[..., places[x][1]]) for x in suspects])
-    rhat, ess = _rank_statistics(series[..., ::stride])
+    series = np.stack([_folded(places[x][0].draws[..., places[x][1]]) for x in suspects], 2)
+    rhat, ess = _rank_statistics(series[:, ::stride])
     enough = _ESS_PER_CHAIN * min(chains, 4)
     if stride > 1 and (rhat.max() > _MAX_RHAT or ess.min() < enough):
         rhat, ess = _rank_statistics(series)
@@ -146,11 +147,6 @@ def _screen(draws: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarra
 @np.errstate(all="ignore")
 def _rank_statistics(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """R-hat, and the lesser of bulk and tail ESS."""
-    from arviz_stats.base import array_stats
-
-    bulk, tail = array_stats.ess(draws), array_stats.ess(draws, method="tail", prob=(0.05, 0.95))
-    if draws.shape[1] == 1:
-        half = draws.shape[2] // 2
-        draws = draws[:, 0, : 2 * half].reshape(-1, 2, half)
+    ess = np.fmin(mixing.bulk_ess(draws), mixing.tail_ess(draws))
     # To the digits that the message shows, or it would say that 1.010 is above 1.01.
-    return np.nan_to_num(array_stats.rhat(draws), nan=1.0).round(3), np.fmin(bulk, tail)
+    return np.nan_to_num(mixing.rhat(draws), nan=1.0).round(3), ess

@@ -30,13 +30,18 @@ class Draws:
         *,
         generate: bool = False,
         log_likelihood: bool = False,
+        watched: Iterable[str] = (),
     ) -> None:
-        """`generate` asks for what the program generates, and `log_likelihood` for its terms."""
+        """`generate` asks for what the program generates, and `log_likelihood` for its terms.
+
+        What is `watched` is stored even if it is not shown.
+        """
         self.var_names = _names(program, var_names, generate)
         """What the trace shows; None for all."""
         is_shown = self.var_names is None or not set(self.var_names) <= set(program.names)
         self.generates = generate and program.generate is not None and is_shown
         needed_names = {*(self.var_names or program.names), *program.parameters * self.generates}
+        needed_names.update(watched)
         types = {x: program.values.types[x] for x in program.names if x in needed_names}
         terms = {x: program.run.types.terms[x] for x in sorted(program.likelihood) * log_likelihood}
         self.thin, shape = thin, (chains, iterations // thin)
@@ -53,6 +58,7 @@ class Draws:
             for group in (types, terms)
         )
         self.residuals, self.stats = np.empty(shape), np.zeros((*shape, len(STATS)))
+        self.generated: Arrays = {}
         self.done = np.zeros(chains, int)
         """How many iterations of each chain are stored."""
         self.attrs: dict[str, Any] = {}

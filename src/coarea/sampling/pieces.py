@@ -32,8 +32,13 @@ class Pieces:
             self._peaks = self._paths.connect(self._points)
 
     @np.errstate(all="ignore")
-    def prepare(self, settings: Settings, chains: int) -> tuple[Atlas | None, np.ndarray]:
-        """The jumps that are needed, and a starting position for each chain."""
+    def prepare(
+        self, settings: Settings, chains: int, expected: float = np.inf
+    ) -> tuple[Atlas | None, np.ndarray]:
+        """The jumps that are needed, and a starting position for each chain.
+
+        With as many pieces as `expected`, it looks for no more.
+        """
         reduction, paths, landscape = self._reduction, self._paths, self._landscape
         positions, target = reduction.positions(self._points[:chains]), reduction.target
         is_unsearched = not (len(landscape.binding) or self._n_given)
@@ -48,7 +53,7 @@ class Pieces:
             return None, positions
 
         confined = Kernel(target, target.size, settings._replace(confined=not paths.is_ridge))
-        pieces, is_stranded = self._survey(confined)
+        pieces, is_stranded = self._survey(confined, expected)
         atlas = self._jumps(confined, settings, pieces) if len(pieces) > 1 or is_stranded else None
         if self._n_given and not is_stranded:
             return atlas, positions
@@ -81,7 +86,7 @@ class Pieces:
         whole = np.vstack([x[:, : target.size] for x in draws])
         return self._scouts.atlas([Piece(whole, scale[: target.size], 0.0)])
 
-    def _survey(self, kernel: Kernel) -> tuple[list[Piece], bool]:
+    def _survey(self, kernel: Kernel, expected: float) -> tuple[list[Piece], bool]:
         """The pieces that matter, heaviest first, and whether an `init` is in none of them."""
         landscape, paths, scale = self._landscape, self._paths, self._reduction.starts.scale
         peaks = self._points[np.unique(self._peaks)]
@@ -91,7 +96,7 @@ class Pieces:
             peaks = peaks[~is_negligible(heights - heights.max(), self._reduction.target.size)]
             peaks = peaks[far_apart(peaks / scale)[:_RIDGE_SCOUTS]]
         pieces = self._distinct(self._scouts.scout(kernel, peaks))
-        if len(pieces) > 1 and len(landscape.binding) and not is_cut_up:
+        if 1 < len(pieces) < expected and len(landscape.binding) and not is_cut_up:
             # Where there are two, there may be more with smaller basins.
             descent, usable = landscape.settle(landscape.scatter(448), scale)
             points = np.vstack([self._points, descent.points[usable]])

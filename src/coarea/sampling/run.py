@@ -1,11 +1,11 @@
-"""One run of the sampler, from a model to a trace, for `sample` and for the analyses."""
+"""One run of the sampler, from a model to its draws, for `sample` and for the analyses."""
 
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import CoareaError
 from coarea.mcmc.chain import Settings
 from coarea.model.model import Model
-from coarea.model.program import Arrays, Program
+from coarea.model.program import Program
+from coarea.reduction.flat import flat_ridge
 from coarea.reduction.lifting import Method
 from coarea.reduction.target import ReducedTarget
 from coarea.sampling.chains import Job, run_in_batch, run_on_threads
@@ -23,11 +24,7 @@ from coarea.sampling.draws import Draws, record
 from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
-from coarea.sampling.ridges import REFUSALS, reductions
-from coarea.sampling.trace import build_trace
-
-if TYPE_CHECKING:
-    from xarray import DataTree
+from coarea.sampling.ridges import reductions
 
 
 def run(
@@ -44,10 +41,12 @@ def run(
     executor: Executor | None = None,
     normals: Method | None = None,
     keeper: Keeper | None = None,
-) -> tuple["DataTree", list[str]]:
-    """Fill `draws`. Returns the trace, and what is wrong with it.
+    either_measure: bool = False,
+) -> list[str]:
+    """Fill `draws`. Returns what is wrong with them.
 
     `normals` is the method for the normal terms of the density, if it is not `method`.
+    With `either_measure`, the model under the other measure will compile nothing.
     """
     search_seed, scout_seed = seed.spawn(2)
     program, rng, chains = model.program, np.random.default_rng(search_seed), len(draws.stats)
@@ -63,6 +62,11 @@ def run(
         # What `keep` estimates is of the prior, so it must not see restated observations.
         recording = replace(model.settled, program=draws.recording(model.settled.program))
         for reduction in reductions(recording, method, normals or method, rng, given):
+            # A quantity that is asked for by name may have a law though the parameters have none.
+            if draws.var_names is None and (ridge := flat_ridge(reduction.starts)):
+                raise ridge.error
+            if either_measure:
+                reduction = reduction.for_either_measure({c.name for c in model.constraints})
             target = reduction.target
             settings = Settings.usual(target, target_accept, vectorize)
             constraints = zip(target.density.constraints, target.lifted, strict=True)
@@ -75,7 +79,7 @@ def run(
             try:
                 run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
                 break
-            except REFUSALS as error:  # A lifted normal term may leave too many pieces.
+            except CoareaError as error:  # A lifted normal term may leave too many pieces.
                 if job.started.is_set():
                     raise
                 refusal = error
@@ -85,27 +89,24 @@ def run(
         start = reduction.positions(reduction.starts.points[:1])
         noise = reduction.scale * rng.standard_normal((4, target.size))
         scatter, _ = recorder.result()(start + noise)
-        is_isolated = target.rank >= target.density.layout.size
+        is_isolated = reduction.is_isolated
         problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
         keeper.save()
-        generated, failures = _generate(program, draws, seed)
-        trace = build_trace(model, draws, generated)
-        return trace, problems.result() + failures
+        failures = _generate(program, draws, seed)
+        return problems.result() + failures
 
 
-def _generate(
-    program: Program, draws: Draws, seed: np.random.SeedSequence
-) -> tuple[Arrays, list[str]]:
+def _generate(program: Program, draws: Draws, seed: np.random.SeedSequence) -> list[str]:
     """A failure here must not cost the draws."""
     if not (draws.generates and program.generate):
-        return {}, []
+        return []
     parameters = {name: draws.values[name] for name in program.parameters}
     try:
-        generated = program.generate(parameters, seed.spawn(1)[0])
+        draws.generated = program.generate(parameters, seed.spawn(1)[0])
     except CoareaError as error:
-        return {}, [f"The generated quantities are left out of the trace. {error}"]
-    unknown = sorted(set(draws.var_names or ()) - {*program.names, *generated})
-    return generated, [f"`var_names` has {name!r}, which is no variable." for name in unknown]
+        return [f"The generated quantities are left out of the trace. {error}"]
+    unknown = sorted(set(draws.var_names or ()) - {*program.names, *draws.generated})
+    return [f"`var_names` has {name!r}, which is no variable." for name in unknown]
 
 
 def _storable(seed: np.random.SeedSequence) -> int | str:
@@ -116,6 +117,6 @@ def _storable(seed: np.random.SeedSequence) -> int | str:
 def _recorder(target: ReducedTarget, draws: Draws) -> Rowwise:
     width = target.size + sum(value[0, 0].size for value in draws.recorded.values())
     recorder = Rowwise(record, (target, draws.wanted), target.size, width, batch=1024)
-    for module in ("arviz_base", "arviz_stats.base"):
+    for module in ("arviz_base", "numpyro.diagnostics"):
         import_module(module)
     return recorder

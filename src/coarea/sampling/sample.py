@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import jax
 
-from coarea.errors import ModelError, SamplingWarning
+from coarea.errors import CoareaError, ModelError, SamplingWarning
 from coarea.model.model import Model, require_model
 from coarea.reduction.lifting import Method
 from coarea.sampling.arguments import check_integer, seed_sequence
@@ -20,7 +20,7 @@ from coarea.sampling.identity import fingerprints, hash_arrays
 from coarea.sampling.init import Init, read_init
 from coarea.sampling.remote import check_executor
 from coarea.sampling.run import run
-from coarea.sampling.strain import strains
+from coarea.sampling.strain import extended, strains, watched
 from coarea.sampling.trace import VERSION, build_trace
 
 if TYPE_CHECKING:
@@ -57,16 +57,17 @@ def sample(
     chains
         They run side by side on all cores.
     seed
-        The same seed gives the same draws.
+        The same seed gives the same draws, on any number of cores.
     init
         A dict of values for some or all parameters, or a list of one for each chain. It is
-        projected on the constraints. By default, coarea finds dispersed starting points.
+        projected on the constraints, and does not change the distribution. By default, coarea
+        finds dispersed starting points.
     method
         How soft constraints are sampled: "manifold" lifts them, "penalty" leaves them in the
         density, and "auto" chooses for each. It changes the speed, never the distribution.
     target_accept
         The mean acceptance that warm-up aims for. A higher one gives shorter steps. The
-        default is 0.9 on a curved level set, and 0.8 otherwise.
+        default is 0.9 for NUTS on a curved level set, and 0.8 otherwise.
     progress
         Whether to show a progress bar. By default, terminals and notebooks get one.
     var_names
@@ -116,9 +117,8 @@ def sample(
         )
     if log_likelihood and not (model.has_likelihood and model.program.likelihood):
         raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
-    result = Draws(
-        model.program, chains, draws, thin, var_names, generate=True, log_likelihood=log_likelihood
-    )
+    more: Any = {"generate": True, "log_likelihood": log_likelihood, "watched": watched(model)}
+    result = Draws(model.program, chains, draws, thin, var_names, **more)
     sequence, keeper = seed_sequence(seed), None
     with ExitStack() as stack:
         if checkpoint is not None:
@@ -143,14 +143,36 @@ def sample(
             sequence = seed_sequence(keeper.seed)
         options = init, method, target_accept, progress, vectorize
         try:
-            trace, problems = run(
+            problems = run(
                 model, result, warmup, sequence, *options, executor=executor, keeper=keeper
             )
+            trace = build_trace(model, result)
             problems += strains(model, result.values)
         except KeyboardInterrupt:
             if not result.attrs or result.done.min() < thin:
                 raise
             trace, problems = _interrupted(model, result)
+    try:
+        wider = None if trace.attrs.get("incomplete") else extended(model, result.values)
+    except CoareaError as error:
+        wider = None
+        problems.append(f"The draws are biased: they lie beyond the estimate of a prior. {error}")
+    if wider is not None:
+        del trace, result
+        again: Any = {name: count for name, count, _ in counts} | {"seed": sequence.entropy}
+        return sample(
+            wider,
+            init=init,
+            method=method,
+            target_accept=target_accept,
+            progress=progress,
+            var_names=var_names,
+            vectorize=vectorize,
+            log_likelihood=log_likelihood,
+            executor=executor,
+            checkpoint=checkpoint and os.path.join(checkpoint, "extended"),
+            **again,
+        )
     for problem in problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return trace

@@ -1,44 +1,62 @@
-"""Say when draws that mix well sit far from what the user stated."""
+"""Notice when draws that mix well sit far from what the user stated."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from jax import Array
 from scipy.special import ndtri
 
-from coarea.compilation import Rowwise
+from coarea.compilation import Rowwise, one_blas_thread
+from coarea.errors import ModelError
 from coarea.model.constraint import Constraint
 from coarea.model.model import Model
 from coarea.model.program import Arrays, Layout, Parameter
 from coarea.model.traced import Traced
 
-_CHECKED_DRAWS = 64
+_CHECKED_DRAWS, _MAX_EXTENSIONS = 64, 4
 # The chance that a constraint which agrees with the rest of the model is reported.
 _FALSE_ALARM = 1e-6
 
 
 def strains(model: Model, draws: Arrays) -> Iterator[str]:
-    """For each soft constraint and each estimated law whose inputs are among the draws."""
+    """For each soft constraint whose inputs are among the draws."""
     for constraint in model.constraints:
         # Other noise is there to allow outliers, and a free scale grows to meet them.
         if not constraint.is_soft or constraint.has_free_scale or constraint.noise is not None:
             continue
         if (values := _evaluate(model, constraint.quantity, draws)) is not None:
             yield from _far_rows(constraint, values[:, constraint.elements])
-    for law in model.settled.laws:
-        if law.reach and (values := _evaluate(model, law.quantity, draws)) is not None:
-            share = np.mean(((values < law.reach[0]) | (values > law.reach[1])).any(axis=1))
-            if share > 0.02:
-                yield (
-                    f"{share:.0%} of the draws of {law.name!r} lie over six sds out in the prior "
-                    "that was set or kept for it, where that prior is only approximate. The data "
-                    "or the constraints are in conflict with it: choose a wider one."
+
+
+def watched(model: Model) -> set[str]:
+    """The names whose draws `extended` needs."""
+    laws = (law.quantity.reads() for law in model.laws if law.reach)
+    return set().union(*laws, *(constraint.keep for constraint in model.constraints))
+
+
+def extended(model: Model, draws: Arrays) -> Model | None:
+    """With a wider estimate of each law that the draws have left; None if they have left none."""
+    result = settled = model.settled
+    for law in settled.laws:
+        if not (law.reach and law.extend) or (x := _evaluate(model, law.quantity, draws)) is None:
+            continue
+        if np.mean(((x < law.reach[0]) | (x > law.reach[1])).any(axis=1)) > 0.01:
+            if model.extensions == _MAX_EXTENSIONS:
+                raise ModelError(
+                    f"The data or the constraints pull {law.name!r} ever further from the prior "
+                    "that was set or kept for it. Choose a wider one."
                 )
+            with one_blas_thread(), np.errstate(all="ignore"):
+                result = law.extend(result, x)
+    return None if result is settled else replace(result, extensions=model.extensions + 1)
 
 
 def _far_rows(constraint: Constraint, values: np.ndarray) -> Iterator[str]:
     misses = np.abs(values.mean(axis=0) - constraint.value) / np.asarray(constraint.scale)
     rounding = 1e-12 * (values.std(axis=0) + np.abs(constraint.value)) / constraint.scale
+    # Draws that scatter by more than the scale show the projection's error, which is no conflict.
+    rounding += 5 * np.maximum(values.std(axis=0) / constraint.scale - 2, 0)
     row = np.argmax(misses - rounding)
     if misses[row] - rounding[row] > -ndtri(_FALSE_ALARM / 2 / constraint.size):
         yield (

@@ -23,7 +23,7 @@ except PackageNotFoundError:  # It runs from a source tree.
     VERSION = "unknown"
 
 
-def build_trace(model: Model, draws: Draws, generated: Arrays | None = None) -> "DataTree":
+def build_trace(model: Model, draws: Draws) -> "DataTree":
     """Of the draws that all chains have reached."""
     length = draws.done.min() // draws.thin
     stats = dict(zip(STATS, np.moveaxis(draws.stats[:, :length], -1, 0), strict=True))
@@ -36,7 +36,7 @@ def build_trace(model: Model, draws: Draws, generated: Arrays | None = None) -> 
         "reverse_check_failed": outcome == Outcome.IRREVERSIBLE,
         "constraint_residual": draws.residuals[:, :length],
     }
-    values = draws.values | (generated or {})
+    values = draws.values | draws.generated
     shown = {x: values[x][:, :length] for x in values if x in (draws.var_names or values)}
     terms = {name: x[:, :length] for name, x in draws.log_likelihood.items()}
     return assemble(model, shown, draws.attrs, sample_stats=stats, log_likelihood=terms)

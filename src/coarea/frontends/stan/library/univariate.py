@@ -43,18 +43,26 @@ def _student_t(y: Any, nu: Any, mu: Any, sigma: Any) -> Sequence[Any]:
     return constant, -log(sigma), -0.5 * np.log(np.pi), kernel
 
 
+def _bernoulli(y: Any, theta: Any) -> Sequence[Any]:
+    if theta.size < y.size:
+        return times_log(y, theta), times_log(1 - y, 1 - theta)
+    return (log((1 - y) + (2 * y - 1) * theta),)
+
+
 def _binomial(y: Any, n: Any, theta: Any) -> Sequence[Any]:
     return log_choose(n, y), times_log(y, theta), times_log(n - y, 1 - theta)
 
 
+def _ways(y: Any, phi: Any) -> Any:
+    return lgamma(y + phi) - lgamma(phi) - lgamma(y + 1)
+
+
 def _negative_binomial(y: Any, mu: Any, log_mu: Any, phi: Any) -> Sequence[Any]:
-    ways = lgamma(y + phi) - lgamma(phi) - lgamma(y + 1)
-    return ways, y * log_mu, -phi * xp.log1p(mu / phi) - y * log(mu + phi)
+    return _ways(y, phi), y * log_mu, -phi * xp.log1p(mu / phi) - y * log(mu + phi)
 
 
 def _log_negative_binomial(y: Any, eta: Any, phi: Any) -> Sequence[Any]:
-    ways = lgamma(y + phi) - lgamma(phi) - lgamma(y + 1)
-    return ways, y * eta, -(y + phi) * log1p_exp(eta - log(phi)) - y * log(phi)
+    return _ways(y, phi), y * eta, -(y + phi) * log1p_exp(eta - log(phi)) - y * log(phi)
 
 
 def _beta(y: Any, a: Any, b: Any) -> Sequence[Any]:
@@ -156,7 +164,7 @@ CONTINUOUS = {
     ),
 }
 DISCRETE = {
-    "bernoulli": Family("unit unit", lambda y, theta: _bernoulli(y, theta)),
+    "bernoulli": Family("unit unit", _bernoulli),
     "bernoulli_logit": Family("unit real", lambda y, alpha: (log_inv_logit((2 * y - 1) * alpha),)),
     "beta_binomial": Family(
         "nonnegative nonnegative positive positive",
@@ -182,12 +190,6 @@ DISCRETE = {
     "poisson_log": Family("nonnegative real", lambda y, a: (-lgamma(y + 1), y * a, -exp(a))),
 }
 FAMILIES = CONTINUOUS | DISCRETE
-
-
-def _bernoulli(y: Any, theta: Any) -> Sequence[Any]:
-    if theta.size < y.size:
-        return times_log(y, theta), times_log(1 - y, 1 - theta)
-    return (log((1 - y) + (2 * y - 1) * theta),)
 
 
 def restricted(value: Any, conditions: Sequence[Any]) -> Any:

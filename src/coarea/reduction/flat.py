@@ -1,0 +1,83 @@
+"""Find straight lines along which a density is level, as along the mean of spatial effects."""
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from coarea.geometry.rank import row_sizes
+from coarea.reduction.cloud import Cloud
+from coarea.reduction.improper import Divergence
+from coarea.reduction.probe import Probe
+from coarea.reduction.starts import Starts
+
+# In a larger model, the elements of a large parameter are tried only all together.
+_SMALL_MODEL, _SMALL_PARAMETER = 200, 10
+# In widths. A prior that is proper, however vague, has fallen by here.
+_LEAP = 1e9
+
+
+def level_directions(
+    probe: Probe, cloud: Cloud, rng: np.random.Generator, basis: np.ndarray
+) -> np.ndarray:
+    """The combinations of the columns of `basis` that no gradient has a part in, as columns."""
+    size = basis.shape[1]
+    count = size + size // 4 + 16
+    heights, slopes = probe.log_density(cloud.draw(rng, count, np.resize([1.0, 5.0], count)))
+    # A uniform prior between walls has no gradient either.
+    if not np.isfinite(heights).all():
+        return np.zeros((size, 0))
+    slopes = slopes @ basis
+    return _null_space(slopes / (np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300))
+
+
+@np.errstate(all="ignore")
+def flat_ridge(starts: Starts) -> Divergence | None:
+    """A line that neither the density nor a constraint can tell the points of apart."""
+    landscape, rng = starts.landscape, np.random.default_rng(0)
+    probe, cloud, layout = landscape.probe, landscape.cloud, landscape.density.layout
+    basis = _candidates(starts)
+    if landscape.density.has_open_loop or not basis.size:
+        return None
+    directions = basis @ level_directions(probe, cloud, rng, basis)
+    if directions.size and probe.n_rows:
+        jacobians, steps = landscape.survey.jacobians, directions.T / cloud.scale
+        slopes = [(jacobians @ x[:, None])[..., 0] / row_sizes(jacobians) for x in steps]
+        directions = directions @ _null_space(np.reshape(slopes, (len(steps), -1)).T)
+    for direction in directions.T[:4]:
+        line = starts.points[0] + np.outer([0, 1, -1, 1e-4, -1e-4], _LEAP * direction)
+        gaps, _, scales = probe.rows(line)
+        rows = np.hstack([gaps / row_sizes(landscape.survey.jacobians), np.log(scales + 1e-300)])
+        if np.ptp(np.column_stack([probe.log_density(line)[0], rows]), axis=0).max() < 1e-3:
+            shares = np.abs(direction) / cloud.scale
+            moved = [
+                x
+                for x, at in layout.slices.items()
+                if shares[at].max(initial=0) > 1e-6 * shares.max()
+            ]
+            return Divergence(
+                moved[0],
+                "runaway",
+                f"Nothing confines {' and '.join(map(repr, moved))}: the density stays the same "
+                "along a line that moves them together, so the posterior is improper. Give one of "
+                "them a proper prior, or fix their level with a constraint.",
+            )
+    return None
+
+
+def _candidates(starts: Starts) -> np.ndarray:
+    """Directions among the unbounded coordinates, each about one width long."""
+    layout, scale = starts.landscape.density.layout, starts.landscape.cloud.scale
+    blocks = []
+    for parameter, where in zip(layout, layout.slices.values(), strict=True):
+        widths = scale[where]
+        if parameter.bounded or not len(widths):
+            blocks.append(np.zeros((len(widths), 0)))
+        elif layout.size <= _SMALL_MODEL or len(widths) <= _SMALL_PARAMETER:
+            blocks.append(np.diag(widths))
+        else:
+            blocks.append(np.full((len(widths), 1), np.median(widths)))
+    return block_diag(*blocks)
+
+
+def _null_space(rows: np.ndarray) -> np.ndarray:
+    squares, directions = np.linalg.eigh(rows.T @ rows)
+    return directions[:, squares < 1e-13 * len(rows)]
