@@ -107,6 +107,20 @@ def test_a_mode_on_many_corners_at_once(corner):
 
 
 @pytest.mark.filterwarnings("ignore:The density is not smooth")
+def test_a_mode_on_corners_and_bounds_is_no_runaway():
+    y = 2 * np.random.default_rng(0).normal(size=20)
+    exact = np.clip(np.sign(y) * np.maximum(abs(y) - 1, 0), -0.6, 0.6)
+    model = coarea.from_log_density(
+        lambda p: p["x"] @ y - abs(p["x"]).sum(),
+        {"x": 20},
+        supports={"x": dist.constraints.interval(-0.6, 0.6)},
+    ).constrain(lambda p: p["x"] @ p["x"], exact @ exact)
+    np.testing.assert_allclose(
+        coarea.optimize(model, seed=1, starts=4).values["x"], exact, atol=1e-5
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The density is not smooth")
 def test_a_mode_on_a_wall_is_found_or_refused():
     def walled(size):
         def log_prior(p):
@@ -114,14 +128,15 @@ def test_a_mode_on_a_wall_is_found_or_refused():
 
         return coarea.from_log_density(log_prior, {"x": size})
 
-    np.testing.assert_allclose(coarea.optimize(walled(2), seed=1).values["x"], 1, atol=1e-5)
-    with pytest.raises(coarea.ModelError, match="did not settle in 8 dimensions"):
-        coarea.optimize(walled(8), seed=1)
+    np.testing.assert_allclose(coarea.optimize(walled(1), seed=1).values["x"], 1, atol=1e-5)
+    with pytest.raises(coarea.ModelError, match="did not settle in 3 dimensions"):
+        coarea.optimize(walled(3), seed=1)
 
 
-def test_a_funnel_has_no_mode():
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_funnel_has_no_mode(size):
     def funnel():
-        numpyro.sample("b", dist.Normal(0, numpyro.sample("s", dist.HalfNormal())).expand((4,)))
+        numpyro.sample("b", dist.Normal(0, numpyro.sample("s", dist.HalfNormal())).expand((size,)))
 
     with pytest.raises(coarea.ImproperError, match="keeps growing as 's' runs away"):
         coarea.optimize(coarea.from_numpyro(funnel), seed=1)

@@ -58,6 +58,7 @@ class Mode(Report):
         lines = [
             f"  {name}: {np.array2string(value, precision=4, threshold=12)}"
             for name, value in self.multipliers.items()
+            if not np.isnan(value).all()
         ]
         multipliers = ["\n".join(["Lagrange multipliers:", *lines])] if lines else []
         return [f"The log density at the mode is {self.log_density:.6g}.", *multipliers]
@@ -122,10 +123,13 @@ def optimize(
         count = min(starts, max(int(1e8 / size**3), 2)) + reduction.starts.n_given
         positions = reduction.positions(reduction.starts.points[:count])
         ascent = ascend(expand, reduction.linearise, positions, problem.scale)
-        best = _highest(reduction, ascent)
+        best = _highest(reduction, ascent, expand)
         position, is_corner = ascent.points[best], ascent.decrements[best] > _CONVERGED
         if is_corner and size > reduction.target.rank:
             position = _on_corner(problem, reduction, position)
+            # The neck of a funnel looks like a corner.
+            if _is_away(reduction, expand, position[None]).any():
+                raise ImproperError(_runaway(reduction, position, "there is no mode"))
         scatter = positions[0] + problem.scale * rng.standard_normal((4, size))
         mode = _describe(model, problem, position, expand(position[None]), scatter)
     if wider := extended(model, {name: x[None, None] for name, x in mode.values.items()}):
@@ -198,25 +202,42 @@ def _sensitivities(problem: _Problem, position: Array) -> tuple[Values, Values, 
     return at_mode, slopes, jax.grad(shifted)([c.value for c in density.constraints])
 
 
-def _highest(reduction: Reduction, ascent: Ascent) -> int:
+def _highest(reduction: Reduction, ascent: Ascent, expand: Rowwise) -> int:
     """The best local mode. A climb that runs away to a bound or to infinity has found none."""
-    layout, cloud = reduction.target.density.layout, reduction.starts.landscape.cloud
-    drift = np.abs(ascent.points[:, : layout.size] - cloud.centres[0])
-    drift /= np.where(layout.bounded, 25.0, 1e10 * cloud.scale)
-    is_mode = (ascent.decrements <= _CONVERGED) | (ascent.is_stopped & (drift.max(axis=1) < 1))
+    is_away = _is_away(reduction, expand, ascent.points)
+    is_mode = (ascent.decrements <= _CONVERGED) | (ascent.is_stopped & ~is_away)
     values = np.nan_to_num(ascent.values, nan=-np.inf)
     best, top = np.argmax(np.where(is_mode, values, -np.inf)), np.argmax(values)
-    if not is_mode[top] and (not is_mode.any() or values[top] > values[best] + 1e-6):
-        problem = (
-            f"The density keeps growing as {layout.label(int(np.argmax(drift[top])))!r} runs away"
-        )
-        remedy = "Give it a prior that vanishes there."
-        if not is_mode.any():
-            raise ImproperError(f"{problem}, so there is no mode. {remedy}")
-        warnings.warn(
-            f"{problem}: this mode is only local. {remedy}", SamplingWarning, stacklevel=4
-        )
+    if not is_mode.any():
+        raise ImproperError(_runaway(reduction, ascent.points[top], "there is no mode"))
+    if not is_mode[top] and values[top] > values[best] + 1e-6:
+        message = _runaway(reduction, ascent.points[top], "this mode is only local")
+        warnings.warn(message, SamplingWarning, stacklevel=4)
     return int(best)
+
+
+def _drift(reduction: Reduction, points: np.ndarray) -> np.ndarray:
+    """Of each of the model's coordinates. Beyond ±1 it has gone to a bound, or to infinity."""
+    layout, cloud = reduction.target.density.layout, reduction.starts.landscape.cloud
+    far = np.where(layout.bounded, 8.0, 1e10 * cloud.scale)
+    return (points[..., : layout.size] - cloud.centres[0]) / far
+
+
+def _is_away(reduction: Reduction, expand: Rowwise, points: np.ndarray) -> np.ndarray:
+    """A mode may lie on a bound, but then a step back from there changes little."""
+    drift, bounded = _drift(reduction, points), reduction.target.density.layout.bounded
+    is_far, back = np.abs(drift) > 1, points.copy()
+    back[:, : len(bounded)] -= is_far * np.sign(drift)
+    is_level = np.abs(expand(back).value - expand(points).value) < 0.3
+    return (is_far & ~bounded).any(axis=1) | ~is_level
+
+
+def _runaway(reduction: Reduction, point: np.ndarray, consequence: str) -> str:
+    name = reduction.target.density.layout.label(np.abs(_drift(reduction, point)).argmax())
+    return (
+        f"The density keeps growing as {name!r} runs away, so {consequence}. "
+        "Give it a prior that vanishes there."
+    )
 
 
 def _on_corner(problem: _Problem, reduction: Reduction, position: np.ndarray) -> np.ndarray:
@@ -228,7 +249,7 @@ def _on_corner(problem: _Problem, reduction: Reduction, position: np.ndarray) ->
             return found
     raise ModelError(
         f"The climb to the mode did not settle in {dimension:,} dimensions: the density has a "
-        f"corner there, as `abs` makes (the limit is {_MAX_POLISHED} dimensions), or a wall (4). "
+        f"corner there, as `abs` makes (the limit is {_MAX_POLISHED} dimensions), or a wall. "
         "Smooth the corners, declare a wall as a bound, or use `sample`."
     )
 

@@ -25,6 +25,7 @@ class Ascent(NamedTuple):
     decrements: np.ndarray
     """Twice what one more Newton step would gain."""
     is_stopped: np.ndarray
+    """Or it only creeps, as along a corner."""
 
 
 def ascend(
@@ -40,7 +41,10 @@ def ascend(
     points, here = points.copy(), expand(points)
     radius, decrements = np.ones(len(points)), np.full(len(points), np.inf)
     active = np.flatnonzero(_is_finite(here))
-    for _ in range(_MAX_ITERATIONS):
+    earlier = here.value.copy()
+    for iteration in range(_MAX_ITERATIONS):
+        if iteration == _MAX_ITERATIONS // 2:
+            earlier = here.value.copy()
         if not len(active):
             break
         curvatures, axes = np.linalg.eigh(here.curvature[active])
@@ -65,7 +69,8 @@ def ascend(
         went_well = is_better & (gain > 0.1 * np.sum(slopes * along, axis=1))
         radius[active] = np.where(went_well, np.maximum(radius[active], 2 * length), length / 3)
         active = active[(decrements[active] > rounding) & (radius[active] > 1e-12)]
-    is_stopped = _is_finite(here) & ~np.isin(np.arange(len(points)), active)
+    is_rising = np.isin(np.arange(len(points)), active) & (here.value > earlier + 1)
+    is_stopped = _is_finite(here) & ~is_rising
     return Ascent(points, here.value, decrements, is_stopped)
 
 
