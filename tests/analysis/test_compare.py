@@ -63,6 +63,16 @@ def test_a_loose_constraint_with_no_conditional_limit():
     assert "matters here: at your scale of 2" in report.verdict
 
 
+@pytest.mark.filterwarnings("ignore::coarea.SamplingWarning")
+def test_too_few_draws_show_no_scale_to_be_safe():
+    """The bias is 0.18 sds, which 400 draws cannot resolve."""
+    model = normal(x=2).constrain(lambda p: p["x"].sum(), 6.0)
+    report = coarea.compare(model, scales=[0.3], seed=1, draws=100)
+    assert not report.bias("conditional", 0.3).resolved.any()
+    assert report.largest_safe_scale() is None
+    assert "is shown by these `draws`" in report.verdict
+
+
 def test_more_equations_than_parameters():
     model = normal(x=()).constrain(lambda p: p["x"] * jnp.ones(3), [0, 1, 2], scale=1.0)
     report = coarea.compare(model, seed=1, draws=2000)

@@ -92,6 +92,11 @@ class Shift(NamedTuple):
     def bound(self) -> float:
         return float(np.max(np.abs(self.sizes) + 2 * self.errors))
 
+    @property
+    def is_negligible(self) -> bool:
+        """Too few draws resolve nothing, and must not pass for a small shift."""
+        return bool(self.resolved.max() < NEGLIGIBLE and self.bound < 1.5 * NEGLIGIBLE)
+
 
 class Order(NamedTuple):
     """The power of the scale at which the bias vanishes."""
@@ -163,11 +168,11 @@ class Comparison(Report):
         return None if shift is None else bool(shift.resolved.max() >= NEGLIGIBLE)
 
     def largest_safe_scale(self, measure: Measure = "conditional") -> float | None:
-        """The largest scale tried at and below which no bias reaches a tenth of a posterior sd."""
+        """The largest scale tried at and below which any bias is shown to be negligible."""
         safe = None
         for scale in reversed(self.scales):
             bias = self.bias(measure, scale)
-            if bias is None or bias.resolved.max() >= NEGLIGIBLE:
+            if bias is None or not bias.is_negligible:
                 break
             safe = scale
         return safe
@@ -267,7 +272,7 @@ class Comparison(Report):
             )
         verdict = (
             "does not matter here"
-            if shift.bound < 1.5 * NEGLIGIBLE
+            if shift.is_negligible
             else "is not seen to matter; more `draws` would tell"
         )
         return f"The choice of measure {verdict}: {where}{self._difference(shift)}."
@@ -285,10 +290,19 @@ class Comparison(Report):
                 f"is under {smallest.bound:.2g} posterior sds"
             )
         if safe is None:
-            return f"{subject} {rate}. No scale tried has a bias under a tenth of a posterior sd."
+            verb = (
+                "has"
+                if smallest.resolved.max() >= NEGLIGIBLE
+                else "is shown by these `draws` to have"
+            )
+            return (
+                f"{subject} {rate}. No scale tried {verb} a bias under a tenth of a posterior sd."
+            )
         advice = (
             f"The largest scale tried whose bias is under a tenth of a posterior sd is {safe:g}"
         )
         if self.own_scale:
-            advice += f"; yours {'passes' if self.own_scale <= safe else 'does not pass'} for rigid"
+            advice += (
+                f"; yours {'passes' if self.own_scale <= safe else 'is not seen to pass'} for rigid"
+            )
         return f"{subject} {rate}. {advice}."
