@@ -1,11 +1,12 @@
 """Every public function and command, through each front end, cold and compiled, at two sizes.
 
-python -m benchmarks.calls [front end ...]
+python -m benchmarks.calls [jax | numpyro | pymc | stan | others | processes ...]
 
 The model has k positive rates with a count for each, and their harmonic mean is constrained.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,8 +20,8 @@ import numpyro
 import numpyro.distributions as dist
 
 import coarea
-from benchmarks.against_mici import time_process
 from coarea import compilation
+from tools.install import EXAMPLE
 
 SIZES = 4, 40
 STAN = """
@@ -77,16 +78,14 @@ def with_stan(counts, folder):
 FRONT_ENDS = {"jax": with_jax, "numpyro": with_numpyro, "pymc": with_pymc, "stan": with_stan}
 
 
-def seconds(front_end, size, folder):
-    """Of each call with nothing compiled, and again. Imports are left out."""
-
+def analyses(front_end, size, folder):
     def build():
         return FRONT_ENDS[front_end](counts_of(size), folder)
 
     model = build()
     fixed = model.constrain("harmonic", 2.6)
     trace = coarea.sample(fixed, seed=1)
-    calls = {
+    return {
         "building": build,
         "sample": lambda: coarea.sample(fixed, seed=1),
         "optimize": lambda: coarea.optimize(fixed, seed=1),
@@ -97,42 +96,83 @@ def seconds(front_end, size, folder):
         "free_energy": lambda: coarea.free_energy(model, "harmonic", np.arange(2, 4, 0.2), seed=1),
         "set_prior": lambda: model.set_prior("harmonic", dist.LogNormal(1.0, 0.1)),
     }
-    results = {}
-    for name, call in calls.items():
-        compilation._compile.cache_clear()
-        jax.clear_caches()
-        marks = [time.perf_counter()]
-        for _ in range(2):
-            call()
-            marks.append(time.perf_counter())
-        results[name] = "{:.1f} / {:.1f}".format(*np.diff(marks))
-    return results
 
 
-def commands(size, folder):
+def others(size):
+    """What takes no model, or only a result."""
+    model = with_jax(counts_of(size), None)
+    report = coarea.compare(model.constrain("harmonic", 2.6), seed=1)
+    profile = coarea.free_energy(model, "harmonic", np.arange(2, 4, 0.2), seed=1)
+    soft, plots = model.constrain("harmonic", 2.6, scale=0.1), coarea.plots
+    terms = (
+        coarea.log_gram(lambda x: 1 / (1 / x).mean()),
+        coarea.log_jacobian(lambda x: x / x.sum() + x),
+    )
+    gram, jacobian = (jax.jit(jax.grad(term)) for term in terms)
+
+    def drawn(plot, *arguments, **options):
+        return lambda: plot(*arguments, **options).figure.canvas.draw()
+
+    return {
+        "log_gram": lambda: gram(np.ones(size)).block_until_ready(),
+        "log_jacobian": lambda: jacobian(np.ones(size)).block_until_ready(),
+        "convergence": drawn(plots.convergence, report),
+        "marginals": drawn(plots.marginals, report),
+        "level_set": drawn(plots.level_set, report.run("surface").trace, ["rate[0]", "rate[1]"]),
+        "profile": drawn(plots.profile, profile),
+        "prior": drawn(plots.prior, soft, seed=1),
+    }
+
+
+def processes(size, folder):
+    """Each runs twice with JAX's compilation cache, which is empty the first time."""
     program, data = map(str, stan_files(counts_of(size), folder))
     shared = program, "--data", data, "--constrain", "harmonic = 2.6", "--seed", "1"
-    outputs = {"sample": "fit.nc", "check": "", "compare": "figure.png"}
-    for name, output in outputs.items():
-        saving = ("--output", str(folder / output), "--force") if output else ()
-        yield name, time_process("-m", "coarea", name, *shared, *saving)[0]
+
+    def process(*arguments):
+        environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        command = [sys.executable, *arguments]
+        return lambda: subprocess.run(command, env=environment, check=True, capture_output=True)
+
+    def saving(name):
+        return "--output", str(folder / name), "--force"
+
+    return {
+        "README": process("-c", EXAMPLE),
+        "coarea sample": process("-m", "coarea", "sample", *shared, *saving("fit.nc")),
+        "coarea check": process("-m", "coarea", "check", *shared),
+        "coarea compare": process("-m", "coarea", "compare", *shared, *saving("figure.png")),
+    }
+
+
+def seconds(call):
+    """With nothing compiled, and again."""
+    compilation._compile.cache_clear()
+    jax.clear_caches()
+    marks = [time.perf_counter()]
+    for _ in range(2):
+        call()
+        marks.append(time.perf_counter())
+    return "{:.1f} / {:.1f}".format(*np.diff(marks))
+
+
+def calls_of(name, size, folder):
+    if name in FRONT_ENDS:
+        return analyses(name, size, folder)
+    return others(size) if name == "others" else processes(size, folder)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[2:3] and sys.argv[2].isdigit():
-            print(json.dumps(seconds(sys.argv[1], int(sys.argv[2]), Path(scratch))))
-            sys.exit()
-        for front_end in sys.argv[1:] or [*FRONT_ENDS, "commands"]:
+        for name in sys.argv[1:] or [*FRONT_ENDS, "others", "processes"]:
             for size in SIZES:
-                if front_end == "commands":
-                    cells = {x: f"{t:.1f}" for x, t in list(commands(size, Path(scratch)))}
-                else:
-                    command = [sys.executable, "-m", "benchmarks.calls", front_end, str(size)]
-                    cells = json.loads(subprocess.check_output(command))
+                calls = calls_of(name, size, Path(scratch))
+                if size == SIZES[0]:
+                    print(f"| | k | {' | '.join(calls)} |")
                 print(
-                    f"{front_end}, {size}:",
-                    "; ".join(f"{x} {t}" for x, t in cells.items()),
-                    flush=True,
+                    f"| {name} | {size} | {' | '.join(map(seconds, calls.values()))} |", flush=True
                 )
