@@ -64,7 +64,7 @@ def test_components_are_weighted_and_a_critical_value_is_not_crossed():
     """Off centre, the hyperbola's branches differ in mass and in mean force."""
     grid = np.array([-1.5, -0.5, 0.0, 0.5, 1.0, 2.0])
     model = independent(x=dist.Normal(np.array([0.5, 0.5])))
-    result = coarea.free_energy(model, product, grid, seed=1, draws=500)
+    result = coarea.free_energy(model, product, grid, seed=1, draws=1000)
     assert np.isnan(result["free_energy"][2])
     assert np.abs(result.attrs["critical_values"]).max() < 0.1
 

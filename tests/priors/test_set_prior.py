@@ -74,6 +74,14 @@ def test_a_law_with_bounds_is_no_wall():
     assert_mean(total(posterior(model)), 4.5, 4.32)
 
 
+def test_a_law_across_a_critical_value():
+    """The old density of xy is infinite at 0, and its two sides are linked by a run."""
+    model = normal(x=2).set_prior(lambda p: p["x"].prod(), dist.Normal(-1.0, 1.0))
+    product = posterior(model, 2500)["x"].prod(axis=-1)
+    assert_mean(product, -1.0, -0.5)
+    assert_mean(product < 0, stats.norm.cdf(1), 0.5)
+
+
 def test_the_estimate_follows_a_posterior_far_into_the_tail(tmp_path):
     """The first estimate ends at 6, and with it alone the mean would be 8.15."""
     model = coarea.from_log_density(

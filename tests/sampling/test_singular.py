@@ -235,6 +235,17 @@ def test_a_flat_ridge_is_improper(size):
     assert [x.kind for x in coarea.check(model, seed=1).faults] == ["improper"]
 
 
+def test_a_flat_ridge_of_non_centred_effects_is_improper_whatever_is_kept():
+    def log_density(p):
+        terms = jnp.concatenate([jnp.diff(p["x"]), p["s"] * p["x"] + p["a"], p["s"][None]])
+        return -0.5 * terms @ terms
+
+    supports = {"s": dist.constraints.positive}
+    model = coarea.from_log_density(log_density, {"x": 5, "a": (), "s": ()}, supports=supports)
+    with pytest.raises(ImproperError, match="Nothing confines 'x' and 'a'"):
+        coarea.sample(model, seed=1, var_names="s")
+
+
 def test_a_vague_prior_or_a_constraint_confines_a_ridge():
     assert_mean((posterior(spatial(5, sd=1e6))["a"] / 1e6) ** 2, 1.0)
     assert_mean(posterior(spatial(5).constrain(lambda p: p["x"].sum()))["a"] ** 2, 1 / 5)

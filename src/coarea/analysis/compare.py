@@ -4,8 +4,8 @@ import warnings
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter, itemgetter
-from typing import Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,7 +26,10 @@ from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
 from coarea.sampling.run import run
 from coarea.sampling.strain import extended
-from coarea.sampling.trace import build_trace, trace_name
+from coarea.sampling.trace import build_trace
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 # In units of each quantity's spread. The ladder stops early once the bias is small.
 _LADDER = (0.6, 0.3, 0.15, 0.05, 0.015, 0.004)
@@ -100,18 +103,7 @@ def compare(
         def sample_one(scale: float, measure: Measure, seed: np.random.SeedSequence) -> Run:
             variant = ladder.at(scale).with_measure(measure)
             try:
-                kept = Draws(variant.program, _CHAINS, draws)
-                problems = run(
-                    variant,
-                    kept,
-                    _WARMUP,
-                    seed,
-                    method=ladder.method,
-                    executor=executor,
-                    normals="penalty",
-                    either_measure=ladder.has_surface,
-                )
-                trace = build_trace(variant, kept)
+                trace, problems = ladder.sample(variant, draws, seed, executor)
                 result = Run.of(model.program, scale, measure, trace, problems)
             except (ImproperError, InfeasibleError) as error:
                 if scale:
@@ -143,12 +135,6 @@ def compare(
             result = replace(result, runs=(*result.runs, *sample_all([scale])))
         report("Comparing", most - len(result.runs))
 
-    # The tightest run lies furthest from the prior.
-    tightest = min((x for x in result.runs if x.trace is not None), key=attrgetter("scale"))
-    posterior: Any = tightest.trace and tightest.trace["posterior"]
-    if wider := extended(model, {x: posterior[trace_name(x)].values for x in model.program.names}):
-        options: Any = {"seed": seed, "draws": draws, "progress": progress, "executor": executor}
-        return compare(wider, scales=scales, **options)
     with suppress(StopIteration):
         poor = next(x for x in result.runs if x.problems and x.trace is not None)
         warnings.warn(f"In the {poor.label} run: {poor.problems[0]}", SamplingWarning, stacklevel=2)
@@ -189,8 +175,21 @@ class _Ladder:
 
         m, n = landscape.probe.n_rows, landscape.probe.size
         self.has_surface = m <= n
-        self.method = shared_method(m, n)
+        self._method = shared_method(m, n)
         self.affordable_draws = affordable_draws(model, _WORK_PER_RUN, 500, 20_000)
+
+    def sample(
+        self, variant: Model, draws: int, seed: np.random.SeedSequence, executor: Executor | None
+    ) -> tuple["DataTree", list[str]]:
+        options: Any = {"normals": "penalty", "either_measure": self.has_surface}
+        sampled: Model | None = variant
+        while sampled is not None:
+            kept = Draws(variant.program, _CHAINS, draws)
+            problems = run(
+                sampled, kept, _WARMUP, seed, None, self._method, executor=executor, **options
+            )
+            sampled = extended(sampled, kept.values)
+        return build_trace(variant, kept), problems
 
     def at(self, scale: float) -> Model:
         constraints = tuple(

@@ -29,7 +29,11 @@ class GramSolver(Protocol):
     def takes_low_rank(self) -> bool:
         """Whether the metric may have directions, which would fill in a sparse Jacobian."""
 
-    def jacobian(self, residual: Function, position: Array) -> Any: ...
+    def jacobian(self, residual: Function, position: Array) -> Any:
+        """In any form that is a pytree, whose first array has a column for each coordinate."""
+
+    def scaled(self, jacobian: Any, scale: Array) -> Any:
+        """With each column multiplied by its scale."""
 
     def factor(self, jacobian: Any, metric: Metric, rounding: Array) -> tuple[Factors, Any]:
         """Also the derivative of `half_log_det` in the Jacobian."""
@@ -67,6 +71,9 @@ class Dense(NamedTuple):
 
     def jacobian(self, residual: Function, position: Array) -> Array:
         return linearise(residual, position)[1]
+
+    def scaled(self, jacobian: Array, scale: Array) -> Array:
+        return jacobian * scale
 
     def factor(self, jacobian: Array, metric: Metric, rounding: Array) -> tuple[Factors, Array]:
         frame = factor(metric.pull(jacobian), self.redundancy)

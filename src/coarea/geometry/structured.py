@@ -73,7 +73,6 @@ class Structured:
         return self.colouring.linearise(residual, position)[1]
 
     def scaled(self, jacobian: Compressed, scale: Array) -> Compressed:
-        """With each column multiplied by its scale."""
         dense = self.colouring.basis @ scale
         return Compressed(jacobian.sums * scale, jacobian.columns * dense[:, None])
 

@@ -74,7 +74,8 @@ class Constraint:
         """All that decides the law, apart from the equation itself."""
         kind = "soft" if self.is_soft else "rigid"
         if isinstance(self.scale, np.ndarray):
-            kind += f" at scale {np.median(self.scale):.6g}"
+            ends = dict.fromkeys(f"{x:.6g}" for x in (self.scale.min(), self.scale.max()))
+            kind += f" at scale {' to '.join(ends)}"
         return f"{kind}, {self.measure}" + "".join(f", keeping {name}" for name in self.keep)
 
     def label(self, row: int | np.integer) -> str:

@@ -27,7 +27,7 @@ def draws_of(
     model = with_derived(model, _RECORDED, function)
     model = replace(model, program=replace(model.program, generate=None))
     draws = Draws(model.program, CHAINS, count, var_names=[_RECORDED])
-    problems = run(model, draws, _WARMUP, seed, method=method)
+    problems = run(model, draws, _WARMUP, seed, method=method, may_drift=True)
     return draws.values[_RECORDED].reshape(CHAINS * count, -1), problems
 
 

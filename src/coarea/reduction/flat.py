@@ -33,21 +33,25 @@ def level_directions(
 def flat_ridge(starts: Starts) -> Divergence | None:
     """A line that neither the density nor a constraint can tell the points of apart."""
     landscape, rng = starts.landscape, np.random.default_rng(0)
-    probe, cloud, layout = landscape.probe, landscape.cloud, landscape.density.layout
+    probe, layout = landscape.probe, landscape.density.layout
+    # Bounded coordinates are held, since the line of non-centred effects turns with their scale.
+    widths = landscape.cloud.scale
+    cloud = landscape.cloud._replace(centres=starts.points[:1], scale=widths * ~layout.bounded)
     basis = _candidates(starts)
     if landscape.density.has_open_loop or not basis.size:
         return None
     directions = basis @ level_directions(probe, cloud, rng, basis)
+    sizes = row_sizes(landscape.survey.jacobians)
     if directions.size and probe.n_rows:
-        jacobians, steps = landscape.survey.jacobians, directions.T / cloud.scale
-        slopes = [(jacobians @ x[:, None])[..., 0] / row_sizes(jacobians) for x in steps]
-        directions = directions @ _null_space(np.reshape(slopes, (len(steps), -1)).T)
+        jacobians = probe.rows(cloud.draw(rng, 4, 1.0))[1]
+        slopes = np.array([(jacobians @ x[:, None])[..., 0] / sizes for x in directions.T])
+        directions = directions @ _null_space(np.nan_to_num(slopes).reshape(len(slopes), -1).T)
     for direction in directions.T[:4]:
         line = starts.points[0] + np.outer([0, 1, -1, 1e-4, -1e-4], _LEAP * direction)
         gaps, _, scales = probe.rows(line)
-        rows = np.hstack([gaps / row_sizes(landscape.survey.jacobians), np.log(scales + 1e-300)])
+        rows = np.hstack([gaps / sizes, np.log(scales + 1e-300)])
         if np.ptp(np.column_stack([probe.log_density(line)[0], rows]), axis=0).max() < 1e-3:
-            shares = np.abs(direction) / cloud.scale
+            shares = np.abs(direction) / widths
             moved = [
                 x
                 for x, at in layout.slices.items()

@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 
 from coarea.geometry.frame import factor
-from coarea.geometry.gram import GramSolver, half_log_gram
+from coarea.geometry.gram import Dense, GramSolver, half_log_gram
 from coarea.geometry.rank import Rows
-from coarea.geometry.structured import Structured
 from coarea.model.program import Program
 from coarea.reduction.density import Density, join
 
@@ -26,7 +25,7 @@ class Surface:
 
     rows: Rows
     solver: GramSolver
-    """A structured one only if no row depends on a coupled parameter."""
+    """A dense one if any row depends on a coupled parameter."""
     coupled: tuple[str, ...] = field(metadata={"static": True})
     """The parameters outside of which D is diagonal."""
     is_on: np.ndarray | None = None
@@ -34,9 +33,8 @@ class Surface:
 
     def half_log_gram(self, density: Density, coordinates: Array) -> Array:
         rows = self.solver.jacobian(lambda u: self.rows.take(density.gaps(u)), coordinates)
-        if isinstance(self.solver, Structured):
-            rows = self.solver.scaled(rows, 1 / _slopes(density, self.coupled, coordinates))
-        else:
+        rows = self.solver.scaled(rows, 1 / _slopes(density, self.coupled, coordinates))
+        if self.coupled and isinstance(self.solver, Dense):
             rows = _declared_jacobian(density, self.coupled, coordinates, rows)
         return half_log_gram(rows, self.solver)
 
@@ -64,10 +62,7 @@ def _slopes(density: Density, coupled: tuple[str, ...], coordinates: Array) -> A
 def _declared_jacobian(
     density: Density, coupled: tuple[str, ...], coordinates: Array, rows: Array
 ) -> Array:
-    """Turn a Jacobian in the coordinates into one in an orthonormal frame of the parameters."""
-    rows /= _slopes(density, coupled, coordinates)
-    if not coupled:
-        return rows
+    """Turn the columns of the coupled coordinates into those of an orthonormal frame."""
 
     def declared(block: Array) -> Array:
         point = coordinates.at[inside].set(block)

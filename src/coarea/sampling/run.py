@@ -42,11 +42,13 @@ def run(
     normals: Method | None = None,
     keeper: Keeper | None = None,
     either_measure: bool = False,
+    may_drift: bool = False,
 ) -> list[str]:
     """Fill `draws`. Returns what is wrong with them.
 
     `normals` is the method for the normal terms of the density, if it is not `method`.
     With `either_measure`, the model under the other measure will compile nothing.
+    `may_drift` allows a flat ridge, such as the position of a molecule, beside what is kept.
     """
     search_seed, scout_seed = seed.spawn(2)
     program, rng, chains = model.program, np.random.default_rng(search_seed), len(draws.stats)
@@ -62,8 +64,7 @@ def run(
         # What `keep` estimates is of the prior, so it must not see restated observations.
         recording = replace(model.settled, program=draws.recording(model.settled.program))
         for reduction in reductions(recording, method, normals or method, rng, given):
-            # A quantity that is asked for by name may have a law though the parameters have none.
-            if draws.var_names is None and (ridge := flat_ridge(reduction.starts)):
+            if not may_drift and (ridge := flat_ridge(reduction.starts)):
                 raise ridge.error
             if either_measure:
                 reduction = reduction.for_either_measure({c.name for c in model.constraints})

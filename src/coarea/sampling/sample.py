@@ -118,61 +118,48 @@ def sample(
     if log_likelihood and not (model.has_likelihood and model.program.likelihood):
         raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
     more: Any = {"generate": True, "log_likelihood": log_likelihood, "watched": watched(model)}
-    result = Draws(model.program, chains, draws, thin, var_names, **more)
-    sequence, keeper = seed_sequence(seed), None
-    with ExitStack() as stack:
-        if checkpoint is not None:
-            if isinstance(executor, ProcessPoolExecutor):
-                executor.submit(int)  # Workers forked later would hold the lock, even as orphans.
-            given = [] if init is None else [read_init(model.program, init, chains)]
-            identity = {
-                "coarea": VERSION,
-                "jax": jax.__version__,
-                **fingerprints(model),
-                **{name: int(count) for name, count, _ in counts},
-                "seed": None if seed is None else int(seed),
-                "init": hash_arrays(given),
-                "method": method,
-                "target_accept": target_accept and float(target_accept),
-                "var_names": list(result.values),
-                "vectorize": vectorize,
-                "log_likelihood": log_likelihood,
-            }
-            entropy: Any = sequence.entropy
-            keeper = stack.enter_context(open_checkpoint(checkpoint, identity, entropy, result))
-            sequence = seed_sequence(keeper.seed)
-        options = init, method, target_accept, progress, vectorize
+    entropy: Any = seed_sequence(seed).entropy
+    # It runs again only if the draws lie beyond the estimate of a prior.
+    sampled: Model | None = model
+    while sampled is not None:
+        result, keeper = Draws(model.program, chains, draws, thin, var_names, **more), None
+        with ExitStack() as stack:
+            if checkpoint is not None:
+                if isinstance(executor, ProcessPoolExecutor):
+                    executor.submit(
+                        int
+                    )  # Workers forked later would hold the lock, as orphans too.
+                given = [] if init is None else [read_init(model.program, init, chains)]
+                identity = {
+                    "coarea": VERSION,
+                    "jax": jax.__version__,
+                    **fingerprints(sampled),
+                    **{name: int(count) for name, count, _ in counts},
+                    "seed": None if seed is None else int(seed),
+                    "init": hash_arrays(given),
+                    "method": method,
+                    "target_accept": target_accept and float(target_accept),
+                    "var_names": list(result.values),
+                    "vectorize": vectorize,
+                    "log_likelihood": log_likelihood,
+                }
+                keeper = stack.enter_context(open_checkpoint(checkpoint, identity, entropy, result))
+                entropy, checkpoint = keeper.seed, os.path.join(checkpoint, "extended")
+            options = seed_sequence(entropy), init, method, target_accept, progress, vectorize
+            try:
+                problems = run(sampled, result, warmup, *options, executor=executor, keeper=keeper)
+                trace = build_trace(model, result)
+                problems += strains(model, result.values)
+            except KeyboardInterrupt:
+                if not result.attrs or result.done.min() < thin:
+                    raise
+                trace, problems = _interrupted(model, result)
+                break
         try:
-            problems = run(
-                model, result, warmup, sequence, *options, executor=executor, keeper=keeper
-            )
-            trace = build_trace(model, result)
-            problems += strains(model, result.values)
-        except KeyboardInterrupt:
-            if not result.attrs or result.done.min() < thin:
-                raise
-            trace, problems = _interrupted(model, result)
-    try:
-        wider = None if trace.attrs.get("incomplete") else extended(model, result.values)
-    except CoareaError as error:
-        wider = None
-        problems.append(f"The draws are biased: they lie beyond the estimate of a prior. {error}")
-    if wider is not None:
-        del trace, result
-        again: Any = {name: count for name, count, _ in counts} | {"seed": sequence.entropy}
-        return sample(
-            wider,
-            init=init,
-            method=method,
-            target_accept=target_accept,
-            progress=progress,
-            var_names=var_names,
-            vectorize=vectorize,
-            log_likelihood=log_likelihood,
-            executor=executor,
-            checkpoint=checkpoint and os.path.join(checkpoint, "extended"),
-            **again,
-        )
+            sampled = extended(sampled, result.values)
+        except CoareaError as error:
+            sampled = None
+            problems += [f"The draws are biased: they lie beyond the estimate of a prior. {error}"]
     for problem in problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return trace

@@ -17,6 +17,11 @@ parameters { real a; real<lower=0> s; vector[N] v; }
 # The model block, and how many scans it needs.
 LOOPS = {
     "independent": ("for (i in 1:N) y[i] ~ normal(a + v[g[i]], s);", 0),
+    "products in each iteration": (
+        "for (i in 1:N) { matrix[2, 2] m = [[a, v[i]], [y[i], s]]; "
+        "target += sin(m * m * [v[i], 1]') + sum([[1, 2], [3, 5]] * m) * a; }",
+        0,
+    ),
     "a shared temporary": ("real m; for (i in 1:N) { m = a * v[i]; target += sin(m); }", 0),
     "sums by group": (
         "vector[3] t = rep_vector(a, 3); real u = 0; "
