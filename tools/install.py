@@ -14,6 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).parents[1]
+# Older pips want a host.
+GIT_URL = f"git+file://localhost{ROOT.as_posix()}"
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
 EXAMPLE += "assert abs((trace.posterior['x'] ** 2).mean() - 0.366) < 0.03\n"
 # Each runs after the README's example.
@@ -83,17 +85,17 @@ def works(label, python, requirements, code):
 
 def trials(pythons, wheel):
     for python in pythons:
-        yield "no extra, from git", python, [f"git+{ROOT.as_uri()}"], MISSING
+        yield "no extra, from git", python, [GIT_URL], MISSING
         for extra, code in TRIALS.items():
             yield f"{extra}, from the wheel", python, [f"{wheel}[{extra}]"], code
-        everything = f"coarea[{','.join(TRIALS)}] @ git+{ROOT.as_uri()}"
+        everything = f"coarea[{','.join(TRIALS)}] @ {GIT_URL}"
         yield "all extras, from git", python, [everything], "\n".join(TRIALS.values())
     yield "lower bounds", pythons[0], [wheel, *lower_bounds()], "\n".join(TRIALS.values())
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        build = "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, f"git+{ROOT.as_uri()}"
+        build = "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, GIT_URL
         subprocess.run([sys.executable, *build], check=True)
         (wheel,) = Path(scratch).glob("*.whl")
         results = pool.map(lambda trial: works(*trial), trials(sys.argv[1:], wheel))
