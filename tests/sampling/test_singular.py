@@ -258,6 +258,12 @@ def test_redundant_soft_rows_at_any_scale(scale):
     assert abs(x.sum(axis=-1) - 1).max() < 6 * scale + 1e-12
 
 
+def test_repeated_readings_under_a_vague_prior_keep_their_width():
+    model = independent(x=dist.Normal(0, 1e8))
+    x = posterior(model.constrain(lambda p: p["x"] * np.ones(2), [1.0, 1.002], scale=1e-3))["x"]
+    assert_mean(((x - 1.001) / 1e-3) ** 2, 0.5, 1.0)
+
+
 def test_scales_that_decide_the_law_must_not_be_lost_in_rounding():
     scales = 1e-13 * np.array([1, 2, 3])
     model = normal(a=3, b=3).constrain(lambda p: jnp.cross(p["a"], p["b"]), scale=scales)

@@ -45,7 +45,8 @@ def flat_ridge(starts: Starts) -> Divergence | None:
     if directions.size and probe.n_rows:
         jacobians = probe.rows(cloud.draw(rng, 4, 1.0))[1]
         slopes = np.array([(jacobians @ x[:, None])[..., 0] / sizes for x in directions.T])
-        directions = directions @ _null_space(np.nan_to_num(slopes).reshape(len(slopes), -1).T)
+        slopes = np.where(np.abs(slopes) < 1e100, slopes, 0.0)
+        directions = directions @ _null_space(slopes.reshape(len(slopes), -1).T)
     for direction in directions.T[:4]:
         line = starts.points[0] + np.outer([0, 1, -1, 1e-4, -1e-4], _LEAP * direction)
         gaps, _, scales = probe.rows(line)

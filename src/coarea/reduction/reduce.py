@@ -14,7 +14,7 @@ from coarea.geometry.feasible import Linearise
 from coarea.geometry.frame import Redundancy
 from coarea.geometry.gram import Dense
 from coarea.geometry.jacobian import linearise
-from coarea.geometry.rank import NoRankError, Rows, row_sizes
+from coarea.geometry.rank import NoRankError, Rows, involved_columns, row_sizes
 from coarea.geometry.sparse import check_size, row_norms
 from coarea.model.model import Model
 from coarea.reduction.cloud import Cloud
@@ -158,13 +158,16 @@ def _stiffened(reduction: Reduction) -> Model | None:
 
     No step could be retraced otherwise, and the change is below the projection's tolerance.
     """
-    landscape, model = reduction.starts.landscape, reduction.model
-    if not len(tiny := landscape.tighter_than(_SWAMPED)):
+    starts, landscape, target = reduction.starts, reduction.starts.landscape, reduction.target
+    tiny = np.intersect1d(landscape.tighter_than(_SWAMPED), target.lifted_rows)
+    if not len(tiny):
         return None
-    rows = np.union1d(landscape.rigid, tiny)
-    if (among := reduction.starts.choose_rows(rows)).rank == reduction.target.rigid.rank + len(
-        tiny
-    ):
+    # A scale is all the width of a coordinate that the rows pin, however vague its prior is.
+    is_pinned = np.ptp(starts.points, axis=0) < 1e-3 * landscape.cloud.scale
+    if (is_pinned & involved_columns(landscape.survey.jacobians[:, tiny])).any():
+        return None
+    model, rows = reduction.model, np.union1d(landscape.rigid, tiny)
+    if (among := starts.choose_rows(rows)).rank == target.rigid.rank + len(tiny):
         return None
     if among.redundancy is not None and np.ptp(landscape.survey.scales[0, rows]):
         raise ModelError(

@@ -33,6 +33,8 @@ _SLOW, _BEND = 20.0, 1.0
 _TALL_ENTRIES, _PILOT = 50_000, 150
 # The metric learns a straight ridge, unless it is this thin.
 _THIN_IF_STRAIGHT, _FEW_ROWS = 1000.0, 100
+REFUSALS = CoareaError, np.linalg.LinAlgError
+"""These rule out a restated model. The one as written says whether it is at fault."""
 
 
 def reductions(
@@ -45,8 +47,7 @@ def reductions(
     terms = [] if normals == "penalty" else normal_terms(model)
 
     def lifting(terms: list[NormalTerm]) -> Reduction | None:
-        """If it is refused, the model as written says whether it is at fault."""
-        with suppress(CoareaError):
+        with suppress(*REFUSALS):
             return reduce(restated(model, terms), method, rng.spawn(1)[0], init)
         return None
 
@@ -62,7 +63,7 @@ def reductions(
         suspects = list(filter(best.suspects, tier))
         while suspects and (rival := lifting(lifted + suspects)):
             paying = []
-            with suppress(CoareaError):
+            with suppress(*REFUSALS):
                 paying = [term for term in suspects if best.loses(rival, term)]
             if paying == suspects:
                 best, lifted = _Baseline(rival, rng), lifted + suspects

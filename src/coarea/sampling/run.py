@@ -24,7 +24,7 @@ from coarea.sampling.draws import Draws, record
 from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
 from coarea.sampling.progress import progress_bar
-from coarea.sampling.ridges import reductions
+from coarea.sampling.ridges import REFUSALS, reductions
 
 
 def run(
@@ -80,7 +80,7 @@ def run(
             try:
                 run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
                 break
-            except CoareaError as error:  # A lifted normal term may leave too many pieces.
+            except REFUSALS as error:  # A lifted normal term may leave too many pieces.
                 if job.started.is_set():
                     raise
                 refusal = error

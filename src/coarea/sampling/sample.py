@@ -126,9 +126,8 @@ def sample(
         with ExitStack() as stack:
             if checkpoint is not None:
                 if isinstance(executor, ProcessPoolExecutor):
-                    executor.submit(
-                        int
-                    )  # Workers forked later would hold the lock, as orphans too.
+                    # Workers forked later would hold the lock, even as orphans.
+                    executor.submit(int)
                 given = [] if init is None else [read_init(model.program, init, chains)]
                 identity = {
                     "coarea": VERSION,
