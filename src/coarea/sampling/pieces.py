@@ -14,6 +14,7 @@ from coarea.sampling.scouts import Scouts
 
 # Straight walks cut a bent ridge into countless groups, of which this many are explored.
 _RIDGE_SCOUTS = 6
+_FEW_GROUPS = 6
 # Means of this many draws hold this share of the variance where about 1 draw in 10 is effective.
 _BATCH, _SLOW = 60, 0.15
 
@@ -96,6 +97,9 @@ class Pieces:
             peaks = peaks[~is_negligible(heights - heights.max(), self._reduction.target.size)]
             peaks = peaks[far_apart(peaks / scale)[:_RIDGE_SCOUTS]]
         pieces = self._distinct(self._scouts.scout(kernel, peaks))
+        if paths.is_small and len(pieces) == 1 and len(peaks) <= _FEW_GROUPS:
+            # A scout may have slipped through a neck that chains would seldom pass.
+            pieces = self._distinct(pieces + self._scouts.scout(kernel, np.tile(peaks, (2, 1))))
         if 1 < len(pieces) < expected and len(landscape.binding) and not is_cut_up:
             # Where there are two, there may be more with smaller basins.
             descent, usable = landscape.settle(landscape.scatter(448), scale)
