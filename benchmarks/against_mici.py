@@ -24,6 +24,7 @@ SUSTAINED_DRAWS = {
     "milk": (20_000, 800),
 }
 MICI_WARMUP = 300
+SEEDS = 1, 2, 3
 SOFT_SCALE = 0.01
 # A peer that is this many times slower from cold is stopped.
 PATIENCE = {"mici": 6, "numpyro": 2}
@@ -44,16 +45,16 @@ def mici_chain(name, seed, warmup, draws):
     return mici_problems.run_chain(mici_problems.PROBLEMS[name](), seed, warmup, draws)
 
 
-def mici_chains(name, chains, warmup, draws):
+def mici_chains(name, seeds, warmup, draws):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(CORES, get_context("spawn")) as pool:
-        runs = [pool.submit(mici_chain, name, seed, warmup, draws) for seed in range(chains)]
+        runs = [pool.submit(mici_chain, name, seed, warmup, draws) for seed in seeds]
         results = [run.result() for run in runs]
     del os.environ["OPENBLAS_NUM_THREADS"]
     return results
 
 
-def sustained(name):
+def sustained(name, seed):
     """Effective draws per second: all of a second `sample` call, and Mici's sampling phase."""
     import coarea
     from benchmarks.problems import PROBLEMS
@@ -62,19 +63,20 @@ def sustained(name):
     model = PROBLEMS[name]()
     coarea.sample(model, seed=0, progress=False)
     began = time.perf_counter()
-    posterior = coarea.sample(model, draws=our_draws, seed=1, progress=False).posterior
+    posterior = coarea.sample(model, draws=our_draws, seed=seed, progress=False).posterior
     seconds = time.perf_counter() - began
     draws = [posterior[x].values.reshape(4, our_draws, -1) for x in model.program.parameters]
     ours = effective_draws(np.concatenate(draws, axis=2)) / seconds
 
-    chains, seconds = zip(*mici_chains(name, CORES, MICI_WARMUP, their_draws), strict=True)
+    seeds = range(CORES * seed, CORES * (seed + 1))
+    chains, seconds = zip(*mici_chains(name, seeds, MICI_WARMUP, their_draws), strict=True)
     return ours, effective_draws(np.stack(chains)) / np.mean(seconds)
 
 
 def run_defaults(sampler, name):
     """Four chains of 1,000 + 1,000 iterations, in a process of their own."""
     if sampler == "mici":
-        mici_chains(name, 4, 1000, 1000)
+        mici_chains(name, range(4), 1000, 1000)
         return
     import numpyro
 
@@ -117,7 +119,7 @@ def print_sustained(names):
     print("| problem | coarea, ESS/s | Mici, ESS/s | ratio |\n|---|--:|--:|--:|")
     ratios = []
     for name in names:
-        ours, theirs = sustained(name)
+        ours, theirs = np.median([sustained(name, seed) for seed in SEEDS], axis=0)
         ratios.append(ours / theirs)
         print(f"| {name} | {ours:,.0f} | {theirs:.1f} | {ratios[-1]:,.0f} |", flush=True)
     print(f"| geometric mean | | | {np.exp(np.mean(np.log(ratios))):,.0f} |\n")

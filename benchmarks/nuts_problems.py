@@ -33,6 +33,8 @@ class Problem(NamedTuple):
 
 
 def data_file(name):
+    if DATA_VARIABLE not in os.environ:
+        raise SystemExit(f"Set {DATA_VARIABLE} to the folder with {name}: see docs/benchmarks.md.")
     return Path(os.environ[DATA_VARIABLE], name)
 
 
