@@ -1,7 +1,10 @@
 """Every example in the README, the manual and examples/ runs."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ import coarea
 from examples import milk
 from tests.support import posterior
 from tools import api
+from tools.install import EXAMPLE
 
 matplotlib.use("Agg")
 
@@ -34,6 +38,20 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
 def test_the_api_page_is_current_and_whole():
     assert api.PAGE.read_text(encoding="utf-8") == api.page(), "Run python -m tools.api"
     assert set(coarea.__all__) <= set(" ".join(api.SECTIONS.values()).split())
+
+
+def test_a_rerun_takes_its_programs_from_the_compilation_cache(tmp_path):
+    page = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    exports = re.findall(r"^export (\w+)=(.+)", page, re.MULTILINE)
+    environment = os.environ | {name: x.replace("~", str(tmp_path)) for name, x in exports}
+
+    def run():
+        printed = subprocess.check_output([sys.executable, "-c", EXAMPLE], env=environment)
+        return printed, set(tmp_path.rglob("*-cache"))
+
+    printed, programs = run()
+    assert programs
+    assert run() == (printed, programs)
 
 
 @pytest.mark.parametrize(
