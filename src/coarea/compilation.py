@@ -19,6 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from threadpoolctl import ThreadpoolController
 
 from coarea.errors import ModelError
+from coarea.lapack import has_large_batch, in_small_batches
 
 # Chains occupy the cores, so one program must not spread over them.
 _ONE_CORE: dict[str, Any] = {
@@ -116,6 +117,13 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Executable:
         return _compile(function, structure, types)
 
 
+def jit(function: Callable[..., Any], options: dict[str, Any] | None = None) -> Any:
+    """`jax.jit` for the default device. The `options` apply only on a CPU."""
+    if jax.default_backend() != "cpu":
+        return jax.jit(function)
+    return jax.jit(in_small_batches(jax.jit(function)), compiler_options=options)
+
+
 def on_cpu(tree: Any) -> Any:
     """Move arrays to where executables run, so that a call does not copy them again."""
     return jax.device_put(tree, jax.devices("cpu")[0])
@@ -192,6 +200,9 @@ def _compile(function: Callable[..., Any], structure: Any, types: tuple[Any, ...
     jitted = jax.jit(lambda *arguments: (function(*arguments),))
     with jax.default_device(jax.devices("cpu")[0]):
         traced = jitted.trace(*arguments)
+        if has_large_batch(traced.jaxpr.jaxpr):
+            jitted = jax.jit(in_small_batches(jitted))
+            traced = jitted.trace(*arguments)
         if not any(map(_is_slow_in_kernel, equations(traced.jaxpr.jaxpr))):
             kernel = jax.jit(partial(_as_one_kernel, jitted))
             lowered = kernel.lower(*arguments)

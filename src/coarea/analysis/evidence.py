@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import log_ndtr, logsumexp
 
 from coarea.analysis.predictive import Predictive, Sample
+from coarea.compilation import jit
 from coarea.errors import ModelError
 from coarea.model.constraint import log_standard_normal
 from coarea.profiles.plain import batch_means, perturbed, standard_error
@@ -119,7 +120,7 @@ class Ladder:
         return total
 
 
-_log_noise = jax.jit(jax.vmap(lambda constraint, x: constraint.log_noise(x), in_axes=(None, 0)))
+_log_noise = jit(jax.vmap(lambda constraint, x: constraint.log_noise(x), in_axes=(None, 0)))
 
 
 def _log_mean(logs: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from coarea.compilation import QUICK
+from coarea.compilation import QUICK, jit
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, windows_left
 from coarea.mcmc.chain import STATS, Settings, Snapshot, statistics
@@ -126,7 +126,7 @@ def on_device(tree: Any) -> Any:
     return jax.device_put(tree, jax.devices()[0])
 
 
-@partial(jax.jit, compiler_options=QUICK if jax.default_backend() == "cpu" else None)
+@partial(jit, options=QUICK)
 def _advance(
     target: Target,
     settings: Settings,

@@ -14,7 +14,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
-from coarea.compilation import Rowwise, one_blas_thread
+from coarea.compilation import Rowwise, jit, one_blas_thread
 from coarea.errors import ImproperError, ModelError
 from coarea.frontends.log_density import from_log_density
 from coarea.model.constraint import Constraint, trace_quantity
@@ -100,7 +100,7 @@ class _Wanted:
         return self.log_density(self.chart.forward(point)) + self.chart.log_det(point)
 
     def charted(self, values: np.ndarray) -> np.ndarray:
-        points = np.asarray(jax.jit(jax.vmap(self.chart.inverse))(values))
+        points = np.asarray(jit(jax.vmap(self.chart.inverse))(values))
         return points[np.isfinite(points).all(axis=1)]
 
     def _draw(self, count: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
+from coarea.compilation import jit
 from coarea.model.model import Model
 from coarea.model.traced import Traced
 from coarea.profiles.plain import (
@@ -75,5 +76,5 @@ def linked(
     count = effort * affordable_draws(biased, 4e7, 1000, 20_000)
     draws, _ = draws_of(biased, lambda _, values: place(values), count, seed)
     axes, _ = gauss_grid(profile.axes)
-    bias = table.on_grid(axes).ravel() + np.asarray(jax.jit(jax.vmap(log_shape))(points_of(axes)))
+    bias = table.on_grid(axes).ravel() + np.asarray(jit(jax.vmap(log_shape))(points_of(axes)))
     return log_masses(profile, bias) - np.log(shares(profile, draws))

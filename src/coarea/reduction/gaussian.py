@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from coarea.compilation import jit
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.frame import factor
 from coarea.geometry.jacobian import linearise
@@ -136,7 +137,7 @@ class GaussianBlock:
         """Carry starting coordinates, with their NaNs, over to `non_centred`."""
         inside = np.flatnonzero(self._inside)
         filled = np.where(np.isnan(init), self._points[0], init)
-        w = jax.jit(jax.vmap(lambda x: self._gaussian(x).standardise(x[inside])))(filled)
+        w = jit(jax.vmap(lambda x: self._gaussian(x).standardise(x[inside])))(filled)
         init = np.pad(init, [(0, 0), (0, self._n_noise)], constant_values=np.nan)
         init[:, inside] = np.where(np.isnan(init[:, inside]), np.nan, w)
         return init

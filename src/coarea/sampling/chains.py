@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from coarea.compilation import Rowwise, cores
+from coarea.compilation import Rowwise, cores, jit
 from coarea.errors import ModelError
 from coarea.mcmc.adaptation import Phase, tuning_left
 from coarea.mcmc.batch import Batch, on_device
@@ -136,7 +136,7 @@ def run_in_batch(job: Job) -> None:
         advanced("Sampling")
 
 
-_record_all = jax.jit(jax.vmap(record, in_axes=(None, 0)))
+_record_all = jit(jax.vmap(record, in_axes=(None, 0)))
 
 
 def _check_batch_size(job: Job, count: int) -> None:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from coarea.compilation import jit
 from coarea.errors import ModelError
 from coarea.frontends.stan.agreement import Comparison
 from coarea.frontends.stan.blocks import Blocks, read
@@ -150,7 +151,7 @@ class Translation:
             return self._to_stan(free, self.model.program.values(free) | values)
 
         parameters = {name: draws[name] for name in self.model.program.parameters}
-        points = np.asarray(jax.jit(jax.vmap(jax.vmap(coordinates)))(parameters))
+        points = np.asarray(jit(jax.vmap(jax.vmap(coordinates)))(parameters))
         drawn = self.reference.generate(points, self._columns, seed.generate_state(len(points)))
         is_int = {name for name in self._integers & drawn.keys() if np.isfinite(drawn[name]).all()}
         return {name: x.astype(int) if name in is_int else x for name, x in drawn.items()}
