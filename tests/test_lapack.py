@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import coarea
+from coarea.compilation import compiled, jit
 from coarea.lapack import has_large_batch, in_small_batches
 from tests.support import assert_mean, posterior
 
@@ -49,10 +50,18 @@ def test_loops_give_what_the_batch_would(batch, size):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    ("draws", "options"), [(1500, {}), (20, {"chains": 512, "warmup": 150, "vectorize": True})]
-)
-def test_a_covariance_that_depends_on_a_parameter_does_not_hang(draws, options):
+@pytest.mark.parametrize("compile_", [compiled, lambda function, _: jit(function)])
+def test_batches_side_by_side_do_not_hang(compile_):
+    def factors(stacks):
+        return [jnp.linalg.cholesky(stack) for stack in stacks]
+
+    stacks = [np.tile(k**2 * np.eye(30), (200, 1, 1)) for k in range(1, 9)]
+    run = compile_(factors, stacks)
+    for _ in range(10):
+        np.testing.assert_allclose(np.array(run(stacks)) ** 2, stacks)
+
+
+def test_a_covariance_that_depends_on_a_parameter_does_not_hang():
     """Conditioning on the sum weights s by 1 / s, which moves the mean of log s by -0.3²."""
     correlation = 0.7 ** abs(np.subtract.outer(np.arange(8), np.arange(8)))
 
@@ -62,4 +71,4 @@ def test_a_covariance_that_depends_on_a_parameter_does_not_hang(draws, options):
         numpyro.deterministic("total", b.sum())
 
     model = coarea.from_numpyro(effects).constrain("total")
-    assert_mean(np.log(posterior(model, draws, **options)["s"]), -0.09, 0.0)
+    assert_mean(np.log(posterior(model, 1500)["s"]), -0.09, 0.0)

@@ -46,6 +46,7 @@ _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
 # From this many multiplications on, a library's matrix product repays leaving the kernel.
 _LARGE_PRODUCT = 100_000
 _BATCH_BYTES = 2**19
+_GROUP = 4
 _FIRST_PROCESS = os.getpid()
 _SHIPPING, _BLAS, _WAITING = Lock(), Lock(), Lock()
 _turns = WeakValueDictionary[Any, Semaphore]()
@@ -167,21 +168,25 @@ class Rowwise:
         cost: int,
         batch: int = 64,
         in_turn: bool = False,
+        may_be_few: bool = False,
     ) -> None:
         """`cost` is about how many numbers one row's result holds.
 
-        A long chain of tiny operations compiles and runs faster on rows `in_turn`.
+        A long chain of tiny operations compiles and runs faster on rows `in_turn`. Where the rows
+        `may_be_few`, the padding that fills their batch is skipped.
         """
         self._context = on_cpu(context)
         self._batch = int(np.clip(_BATCH_BYTES // (8 * max(cost, 1)), 1, batch))
-        rows = np.zeros((self._batch, width))
-        self._executable = compiled(_mapped(function, in_turn), self._context, rows)
+        if may_be_few:
+            self._batch -= self._batch % min(self._batch, _GROUP)
+        mapped = _grouped(function) if may_be_few else _mapped(function, in_turn)
+        self._executable = compiled(mapped, self._context, np.zeros((self._batch, width)), 0)
 
     def __call__(self, rows: np.ndarray) -> Any:
         count = len(rows)
         padded = np.concatenate([rows, rows[:1].repeat(-count % self._batch, 0)])
         batches = [
-            self._executable(self._context, padded[start : start + self._batch])
+            self._executable(self._context, padded[start : start + self._batch], count - start)
             for start in range(0, count, self._batch)
         ]
         return jax.tree.map(lambda *x: np.concatenate([*map(np.asarray, x)])[:count], *batches)
@@ -190,8 +195,23 @@ class Rowwise:
 @lru_cache
 def _mapped(function: Callable[..., Any], in_turn: bool) -> Callable[..., Any]:
     if in_turn:
-        return lambda context, rows: jax.lax.map(partial(function, context), rows)
-    return jax.vmap(function, in_axes=(None, 0))
+        return lambda context, rows, _: jax.lax.map(partial(function, context), rows)
+    return lambda context, rows, _: jax.vmap(partial(function, context))(rows)
+
+
+@lru_cache
+def _grouped(function: Callable[..., Any]) -> Callable[..., Any]:
+    def first_rows(context: Any, rows: jax.Array, count: jax.Array) -> Any:
+        groups = rows.reshape(-1, min(len(rows), _GROUP), rows.shape[1])
+        mapped = jax.jit(jax.vmap(partial(function, context)))
+        zeros = jax.tree.map(jnp.zeros_like, mapped.eval_shape(groups[0]))
+        is_needed = np.arange(0, len(rows), _GROUP) < count
+        results = jax.lax.map(
+            lambda x: jax.lax.cond(x[0], mapped, lambda _: zeros, x[1]), (is_needed, groups)
+        )
+        return jax.tree.map(lambda x: x.reshape(len(rows), *x.shape[2:]), results)
+
+    return first_rows
 
 
 @lru_cache(maxsize=128)

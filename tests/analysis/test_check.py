@@ -160,6 +160,13 @@ def test_the_suggested_lines_run():
     ]
 
 
+def test_a_linear_map_is_offered_no_other_measure_and_its_rank_is_given():
+    model = normal(x=3).constrain(lambda p: p["x"] - jnp.roll(p["x"], 1), scale=1.0)
+    text = " ".join(finding.message for finding in coarea.check(model, seed=1).findings)
+    assert "to 3 with rank 2, many to one" in text
+    assert "surface" not in text
+
+
 def test_the_gram_term_is_in_the_declared_parameters():
     model = positive_table().constrain(lambda p: jnp.sum(p["x"] ** 2), 1)
     assert "½ log det G is constant" in coarea.check(model, seed=1).findings[0].message

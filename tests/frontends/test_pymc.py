@@ -182,3 +182,12 @@ def test_what_is_not_a_model_and_a_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymc", None)
     with pytest.raises(CoareaError, match=r'pip install "coarea\[pymc\]"'):
         coarea.from_pymc(None)
+
+
+def test_pymcs_own_objects_are_named_where_they_do_not_belong():
+    model = regions()
+    with pytest.raises(ModelError, match="not pymc's Model"):
+        coarea.sample(model)
+    (variable, *_) = model.free_RVs
+    with pytest.raises(ModelError, match=f"write '{variable.name}'"):
+        coarea.from_pymc(model).constrain(variable)

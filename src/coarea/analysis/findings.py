@@ -139,7 +139,8 @@ def _shape(one: Map) -> str:
 
 
 def _many_to_one(one: Map, remark: str = "") -> Finding:
-    fact = f"{_shape(one)}, many to one, so it has no Jacobian determinant."
+    rank = f" with rank {one.rank}" * (one.n_outputs >= one.n_inputs > one.rank)
+    fact = f"{_shape(one)}{rank}, many to one, so it has no Jacobian determinant."
     return _finding(one, "many_to_one", f"{fact}{remark} {one.variation}")
 
 

@@ -83,7 +83,7 @@ class Map:
     @property
     def readings(self) -> list[tuple[str, str]]:
         readings = [("conditioning", self._line(""))]
-        if self.n_outputs <= self.n_inputs:
+        if self.n_outputs <= self.n_inputs and not self.is_linear:
             readings.append(("a prior on the surface", self._line(', measure="surface"')))
         if self.is_soft and (self.n_outputs <= min(self.n_inputs, 2) or self.is_injective):
             readings.append((f"{self.name!r} has that distribution", self._law_line))

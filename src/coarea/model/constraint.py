@@ -186,7 +186,9 @@ def check_measure(measure: object, of: str) -> None:
 
 def trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
     if not (isinstance(quantity, str) or callable(quantity)):
-        raise ModelError(f"Give {what} as a name or a function of `p`, not {quantity!r}.")
+        name = getattr(quantity, "name", None)
+        given = f"the variable itself: write {name!r}" if isinstance(name, str) else repr(quantity)
+        raise ModelError(f"Give {what} as a name or a function of `p`, not {given}.")
     traced = trace(
         lambda values: evaluate_quantity(quantity, values, what[0].upper() + what[1:]),
         program.values.types,

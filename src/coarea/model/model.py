@@ -188,7 +188,9 @@ class Model:
 
 def require_model(model: object, caller: str) -> None:
     if not isinstance(model, Model):
+        package = type(model).__module__.partition(".")[0]
+        owner = f"{package}'s " * (package != "builtins")
         raise ModelError(
-            f"`{caller}` takes a coarea Model, not {type(model).__name__}. "
+            f"`{caller}` takes a coarea Model, not {owner}{type(model).__name__}. "
             "Build one with coarea.from_numpyro, from_pymc, from_stan or from_log_density."
         )

@@ -83,8 +83,8 @@ def push_forward(
         raise ModelError(
             f"The density that the prior gives {constraint.name!r} could not be estimated well "
             f"enough: the result would be off by {error:.0%} of an sd, and the limit is "
-            f"{_LIMIT:.0%}. Write a hierarchical prior non-centred, or choose a law that keeps "
-            "away from the ends of the quantity's range and from its critical values."
+            f"{_LIMIT:.0%}. Write a hierarchical prior non-centred. With `set_prior`, choose a "
+            "distribution that keeps away from the quantity's ends and critical values."
         )
     return profile, error
 

@@ -117,7 +117,8 @@ def _storable(seed: np.random.SeedSequence) -> int | str:
 
 def _recorder(target: ReducedTarget, draws: Draws) -> Rowwise:
     width = target.size + sum(value[0, 0].size for value in draws.recorded.values())
-    recorder = Rowwise(record, (target, draws.wanted), target.size, width, batch=1024)
+    # A chunk of a slow chain has few draws, each of them dear.
+    recorder = Rowwise(record, (target, draws.wanted), target.size, width, 1024, may_be_few=True)
     for module in ("arviz_base", "numpyro.diagnostics"):
         import_module(module)
     return recorder

@@ -113,7 +113,8 @@ def sample(
     for where in unknown + model.program.hidden_data() if log_likelihood else ():
         raise ModelError(
             f"The statement at {where} seems to hold data, but `log_likelihood` would leave it "
-            "out. Put the data alone on its left side, as in y ~ normal(mu, sigma)."
+            "out. Put the data alone on its left side, as in y ~ normal(mu, sigma). If it is a "
+            "prior, write it with `~`, as in phi[i] - phi[j] ~ normal(0, 1)."
         )
     if log_likelihood and not (model.has_likelihood and model.program.likelihood):
         raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
