@@ -1,5 +1,6 @@
 """Conditioning effects on their sum tilts the prior of their scale, unless it is kept."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -9,7 +10,9 @@ from scipy import stats
 
 import coarea
 from coarea import ImproperError, ModelError
+from coarea.compilation import equations
 from coarea.reduction.density import Density
+from coarea.reduction.gaussian import GaussianBlock
 from coarea.sampling.strain import extended
 from tests.support import assert_mean, posterior
 
@@ -199,3 +202,15 @@ def test_one_scalar_is_kept_under_a_curved_constraint():
         for x in (1.0, 30.0, 50.0, 80.0)
     ]
     assert np.ptp(misfits) < 0.05
+
+
+def test_correlated_effects_need_nothing_larger_than_their_covariance():
+    def correlated():
+        sigma = numpyro.sample("sigma", dist.HalfNormal())
+        b = numpyro.sample("b", dist.MultivariateNormal(0.0, sigma**2 * (np.eye(12) + 1)))
+        numpyro.deterministic("total", b.sum())
+
+    model = coarea.from_numpyro(correlated).constrain("total", keep="sigma")
+    density = Density.of(GaussianBlock(model, np.random.default_rng(0)).non_centred())
+    gradient = jax.make_jaxpr(jax.grad(density.log_unconstrained))(np.zeros(13))
+    assert max(x.aval.size for step in equations(gradient.jaxpr) for x in step.outvars) <= 13**2

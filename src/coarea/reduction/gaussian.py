@@ -146,13 +146,15 @@ class GaussianBlock:
         return jnp.zeros(self._inside.sum() + self._n_noise)
 
     def _log_block(self, coordinates: Array, block: Array) -> Array:
-        terms, log_jacobians = self._density.log_terms(
-            coordinates.at[np.flatnonzero(self._inside)].set(block)
-        )
+        layout = self._density.layout
+        moved = layout.unravel(coordinates.at[np.flatnonzero(self._inside)].set(block))
+        # The others stay apart, or the Hessian would carry zero tangents through a covariance.
+        free = layout.unravel(coordinates) | {name: moved[name] for name in self._names}
+        terms, log_jacobians = self._density.traced_terms(free)
         own = [terms[x] for x in sorted(self._terms)] + [
             log_jacobians[x] for x in sorted(self._names)
         ]
-        return sum(own, jnp.zeros(()))
+        return sum(map(jnp.sum, own), jnp.zeros(()))
 
     def _gaussian(self, coordinates: Array) -> _Gaussian:
         origin = jnp.zeros(self._inside.sum())
