@@ -15,7 +15,7 @@ import pytest
 from arviz_stats.base import array_stats
 
 import coarea
-from examples import milk
+from examples import milk, trimer
 from tests.support import posterior
 from tools import api
 from tools.install import EXAMPLE
@@ -58,7 +58,6 @@ def test_a_rerun_takes_its_programs_from_the_compilation_cache(tmp_path):
     ("name", "printed"),
     [
         ("milk", "meets the four benchmarks"),
-        ("trimer", "rigid rods: E[c²] = 0.32"),
         ("fixman", "matters here"),
         ("butane", "The profile is within 0.0"),
         ("dimer", "The solvent costs the stretched state"),
@@ -71,6 +70,15 @@ def test_an_example_prints_and_saves_its_figure(name, printed, tmp_path, monkeyp
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_trimer_prints_both_exact_values(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    trimer.main()
+    means, errors = np.array(re.findall(r"= (\S+) ± (\S+)", capsys.readouterr().out), float).T
+    assert (abs(means - [1 / 3, 0.3210]) < 4 * errors).all()
+    assert 8 * errors.max() < 1 / 3 - 0.3210
+    assert (tmp_path / "trimer.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_milk_estimates_agree_with_elimination():

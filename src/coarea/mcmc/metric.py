@@ -18,6 +18,8 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     curvature counts as a wall, and a direction that a constraint forbids counts as nothing.
     """
     draws = (positions - positions.mean(axis=0)) / metric.scale
+    if not np.abs(draws).max() < 1e100:  # The chain has run away, and squares would overflow.
+        return metric
     forces = metric.inverse().push(accelerations) * metric.scale
     if not np.ptp(positions, axis=0).any():
         return metric.changed(metric.scale / np.sqrt(1 + np.abs(forces).max(axis=0)))
