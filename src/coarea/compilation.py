@@ -46,6 +46,7 @@ _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
 # From this many multiplications on, a library's matrix product repays leaving the kernel.
 _LARGE_PRODUCT = 100_000
 _BATCH_BYTES = 2**19
+# Padding is skipped in groups of this many rows.
 _GROUP = 4
 _FIRST_PROCESS = os.getpid()
 _SHIPPING, _BLAS, _WAITING = Lock(), Lock(), Lock()

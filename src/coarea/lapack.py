@@ -53,6 +53,7 @@ def _is_large(equation: JaxprEqn) -> bool:
 
 def _rewritten(program: Any) -> Any:
     """Anything but a program with a large batch comes back as it is."""
+    # In newer JAX, these two are one class.
     if isinstance(program, ClosedJaxpr) and not isinstance(program, Jaxpr):
         jaxpr = _rewritten(program.jaxpr)
         return program if jaxpr is program.jaxpr else program.replace(jaxpr=jaxpr)
