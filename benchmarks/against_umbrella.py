@@ -21,7 +21,7 @@ from pymbar import MBAR
 
 import coarea
 from benchmarks.problems import soft_log_density
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 from examples import butane, dimer
 
 SEEDS, WARMUP, DRAWS = 3, 300, 1000

@@ -21,7 +21,7 @@ from arviz_stats.base import array_stats
 
 import coarea
 from coarea.compilation import compiled, on_cpu
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 
 
 def unzipped(path):

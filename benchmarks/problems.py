@@ -7,8 +7,8 @@ import coarea
 from benchmarks.constants import BONDS, CONCENTRATION, CURVE_SCALE, STIFFNESS, TILT
 from coarea.geometry.gram import Dense
 from coarea.geometry.rank import Rows
-from coarea.reduction.density import Density
-from coarea.reduction.target import ReducedTarget
+from coarea.target.density import Density
+from coarea.target.target import ReducedTarget
 from examples import milk
 
 

@@ -37,7 +37,7 @@ def with_numpyro(problem, dense_mass):
     from numpyro.infer.hmc import hmc
 
     from benchmarks.problems import soft_log_density
-    from coarea.reduction.density import Density
+    from coarea.target.density import Density
 
     model = problem.for_numpyro or problem.model
     log_density, size = soft_log_density(model)

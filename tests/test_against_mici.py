@@ -4,7 +4,7 @@ import pytest
 from arviz_stats.base import array_stats
 
 from benchmarks import mici_problems, problems
-from coarea.reduction.reduce import reduce
+from coarea.planning.reduce import reduce
 from tests.support import ellipse, flat, posterior
 
 

@@ -19,7 +19,7 @@ from scipy import stats
 
 import coarea
 from coarea import ModelError
-from coarea.sampling.init import read_init
+from coarea.planning.init import read_init
 from coarea.sampling.trace import assemble
 from tests.support import assert_mean
 

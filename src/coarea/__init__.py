@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from coarea.frontends.numpyro import from_numpyro
     from coarea.frontends.pymc import from_pymc
     from coarea.frontends.stan import from_stan
-    from coarea.model.model import Model
-    from coarea.sampling.sample import sample
+    from coarea.inference import sample
+    from coarea.public import Model
 
 # Projections converge to 1e-9 of a standard deviation, which float32 cannot represent.
 jax.config.update("jax_enable_x64", True)
@@ -50,7 +50,7 @@ __all__ = [
 
 # Each name loads its module, and the libraries behind it, on first use.
 _HOMES = {
-    "Model": "model.model",
+    "Model": "public",
     "check": "analysis.check",
     "compare": "analysis.compare",
     "conflict": "analysis.conflict",
@@ -63,7 +63,7 @@ _HOMES = {
     "log_jacobian": "analysis.adjustments",
     "optimize": "analysis.optimize",
     "reweight": "analysis.reweight",
-    "sample": "sampling.sample",
+    "sample": "inference",
 }
 
 

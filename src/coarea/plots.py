@@ -6,11 +6,11 @@ import numpy as np
 
 from coarea.analysis.comparison import Comparison, Run
 from coarea.analysis.statement import Statement
+from coarea.arguments import seed_sequence
 from coarea.errors import ModelError
-from coarea.model.model import Model, require_model
+from coarea.model.problem import Problem, require_model
 from coarea.model.program import element_label
 from coarea.model.quantity import unknown_name
-from coarea.sampling.arguments import seed_sequence
 
 try:
     from matplotlib import pyplot
@@ -160,7 +160,7 @@ def profile(result: "Dataset", *, ax: "Axes | None" = None, **style: Any) -> "Ax
 
 
 def prior(
-    model: Model, name: str | None = None, *, seed: int | None = None, ax: "Axes | None" = None
+    model: Problem, name: str | None = None, *, seed: int | None = None, ax: "Axes | None" = None
 ) -> "Axes":
     """The prior that a scalar was asked to have, the one it had, and the one it ends up with.
 

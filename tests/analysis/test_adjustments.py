@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import coarea
-from coarea.reduction.reduce import reduce
+from coarea.planning.reduce import reduce
 from tests.support import assert_mean, ellipse, normal, posterior
 
 

@@ -10,7 +10,7 @@ from numpyro.infer.util import potential_energy
 
 import coarea
 from coarea import ModelError
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 from tests.support import assert_mean, independent, posterior
 
 

@@ -15,7 +15,7 @@ from scipy import special, stats
 
 import coarea
 from coarea import CoareaError, ModelError
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 from tests.support import assert_mean
 
 REGIONS = ["north", "south", "west"]

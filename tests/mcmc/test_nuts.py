@@ -10,7 +10,7 @@ from scipy import stats
 from coarea.mcmc.metric import Metric, estimate_metric
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.rattle import Outcome
-from coarea.reduction.reduce import reduce
+from coarea.planning.reduce import reduce
 from tests.mcmc.targets import SINE, PlainTarget, dense_metric, run_untuned
 from tests.support import assert_mean, ellipse, flat
 

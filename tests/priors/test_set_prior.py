@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import coarea
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 from tests.support import assert_mean, ellipse, flat, independent, normal, posterior
 
 

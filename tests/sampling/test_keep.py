@@ -11,9 +11,9 @@ from scipy import stats
 import coarea
 from coarea import ImproperError, ModelError
 from coarea.compilation import equations
-from coarea.reduction.density import Density
-from coarea.reduction.gaussian import GaussianBlock
+from coarea.planning.gaussian_block import GaussianBlock
 from coarea.sampling.strain import extended
+from coarea.target.density import Density
 from tests.support import assert_mean, posterior
 
 HALF_NORMAL_MEAN = np.sqrt(2 / np.pi)

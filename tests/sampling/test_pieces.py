@@ -9,7 +9,7 @@ from scipy import stats
 import coarea
 from benchmarks.problems import PROBLEMS
 from coarea.mcmc.chain import Settings
-from coarea.reduction.reduce import reduce
+from coarea.planning.reduce import reduce
 from coarea.sampling.pieces import Pieces
 from tests.support import assert_mean, flat, independent, normal, posterior
 

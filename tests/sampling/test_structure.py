@@ -10,7 +10,7 @@ from scipy import stats
 
 import coarea
 from benchmarks import large_problems
-from coarea.reduction.reduce import reduce
+from coarea.planning.reduce import reduce
 from tests.support import assert_mean, flat, margins, normal
 
 # These short runs are judged on means over many elements, and not on the worst element.

@@ -10,17 +10,18 @@ from coarea.analysis.conflict import SIGNIFICANT, log_p_values, predict
 from coarea.analysis.findings import Finding, Kind, describe
 from coarea.analysis.maps import Maps
 from coarea.analysis.report import Report
+from coarea.arguments import seed_sequence
 from coarea.compilation import one_blas_thread
 from coarea.errors import CoareaError, InfeasibleError, ModelError
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
-from coarea.model.model import Model, require_model
-from coarea.reduction.density import Density
-from coarea.reduction.flat import flat_ridge
-from coarea.reduction.landscape import Landscape
-from coarea.reduction.reduce import Reduction, build_target, centred
-from coarea.reduction.starts import Starts, find_starts
-from coarea.sampling.arguments import seed_sequence
+from coarea.model.problem import Problem, require_model
+from coarea.planning.flat import flat_ridge
+from coarea.planning.landscape import Landscape
+from coarea.planning.reduce import Reduction, build_target, centred
+from coarea.planning.starts import Starts, find_starts
+from coarea.priors.keep import settled
+from coarea.target.density import Density
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -58,7 +59,7 @@ class Audit(Report):
 
 
 @np.errstate(all="ignore")
-def check(model: Model, *, seed: int | None = None) -> Audit:
+def check(model: Problem, *, seed: int | None = None) -> Audit:
     """Say what distribution a model's constraints and statements give, and what is wrong.
 
     A statement is a density whose left side depends on parameters, such as NumPyro's
@@ -68,7 +69,7 @@ def check(model: Model, *, seed: int | None = None) -> Audit:
     sequence = seed_sequence(seed)
     rng = np.random.default_rng(sequence)
     with one_blas_thread():
-        solved = centred(model, rng)
+        solved = centred(settled(model), rng)
         landscape = Landscape(Density.of(solved), rng)
         starts, findings = _level_set(solved, landscape)
         maps = Maps(model, landscape, starts)
@@ -81,7 +82,7 @@ def check(model: Model, *, seed: int | None = None) -> Audit:
     return Audit(tuple(sorted(findings, key=lambda finding: not finding.is_fault)))
 
 
-def _level_set(model: Model, landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
+def _level_set(model: Problem, landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
     """The faults of all the constraints together, and points that meet them."""
 
     def blamed(message: str) -> list[str]:
@@ -138,7 +139,7 @@ def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:
             )
 
 
-def _conflicts(model: Model, seed: np.random.SeedSequence) -> Iterator[Finding]:
+def _conflicts(model: Problem, seed: np.random.SeedSequence) -> Iterator[Finding]:
     try:
         if model.program.unclassified or not (predictive := predict(model, seed)):
             return

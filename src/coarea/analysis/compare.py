@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from coarea.analysis.comparison import Comparison, Run
+from coarea.arguments import check_integer, seed_sequence
 from coarea.compilation import cores, one_blas_thread
 from coarea.errors import ImproperError, InfeasibleError, ModelError, SamplingWarning
 from coarea.geometry.rank import row_sizes
 from coarea.model.constraint import Measure
-from coarea.model.model import Model, require_model
+from coarea.model.problem import Problem, require_model
 from coarea.model.quantity import finite_array
+from coarea.planning.landscape import Landscape
+from coarea.planning.lifting import shared_method
+from coarea.priors.keep import settled
 from coarea.profiles.plain import affordable_draws
-from coarea.reduction.density import Density
-from coarea.reduction.landscape import Landscape
-from coarea.reduction.lifting import shared_method
-from coarea.sampling.arguments import check_integer, seed_sequence
+from coarea.progress import progress_bar
 from coarea.sampling.draws import Draws
-from coarea.sampling.progress import progress_bar
 from coarea.sampling.remote import check_executor
 from coarea.sampling.run import run
 from coarea.sampling.strain import extended
 from coarea.sampling.trace import build_trace
+from coarea.target.density import Density
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -40,7 +41,7 @@ _WORK_PER_RUN = 2e6
 
 
 def compare(
-    model: Model,
+    model: Problem,
     *,
     scales: Any = None,
     seed: int | None = None,
@@ -145,7 +146,7 @@ class _Ladder:
     """Soft versions of a model, indexed by the scale of its first constraint."""
 
     @np.errstate(all="ignore")
-    def __init__(self, model: Model, rng: np.random.Generator, is_absolute: bool) -> None:
+    def __init__(self, model: Problem, rng: np.random.Generator, is_absolute: bool) -> None:
         self._model = model
         density = Density.of(model)
         landscape = Landscape(density, rng)
@@ -179,10 +180,10 @@ class _Ladder:
         self.affordable_draws = affordable_draws(model, _WORK_PER_RUN, 500, 20_000)
 
     def sample(
-        self, variant: Model, draws: int, seed: np.random.SeedSequence, executor: Executor | None
+        self, variant: Problem, draws: int, seed: np.random.SeedSequence, executor: Executor | None
     ) -> tuple["DataTree", list[str]]:
         options: Any = {"normals": "penalty", "either_measure": self.has_surface}
-        sampled: Model | None = variant
+        sampled: Problem | None = settled(variant)
         while sampled is not None:
             kept = Draws(variant.program, _CHAINS, draws)
             problems = run(
@@ -191,7 +192,7 @@ class _Ladder:
             sampled = extended(sampled, kept.values)
         return build_trace(variant, kept), problems
 
-    def at(self, scale: float) -> Model:
+    def at(self, scale: float) -> Problem:
         constraints = tuple(
             c
             if c not in self._bases

@@ -8,7 +8,7 @@ import numpy as np
 from coarea.analysis.report import Report
 from coarea.errors import ModelError
 from coarea.model.constraint import Measure
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Program, element_label
 from coarea.sampling.mixing import error_of_mean
 from coarea.sampling.trace import trace_name
@@ -108,7 +108,7 @@ class Order(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Report):
-    model: Model
+    model: Problem
     runs: tuple[Run, ...]
     scale_note: str
     own_scale: float | None

@@ -11,12 +11,12 @@ from coarea.analysis.evidence import Ladder
 from coarea.analysis.predictive import Predictive, Sample
 from coarea.analysis.report import Report
 from coarea.analysis.surprise import log_p_value
+from coarea.arguments import seed_sequence
 from coarea.compilation import one_blas_thread
 from coarea.errors import InfeasibleError, ModelError, SamplingWarning
-from coarea.model.model import Model, require_model
-from coarea.reduction.normals import normal_terms, restated
-from coarea.reduction.starts import find_starts
-from coarea.sampling.arguments import seed_sequence
+from coarea.model.problem import Problem, require_model
+from coarea.planning.starts import find_starts
+from coarea.target.normals import normal_terms, restated
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -82,7 +82,7 @@ class Conflict(Report):
 
 
 @np.errstate(all="ignore")
-def conflict(model: Model, *, seed: int | None = None) -> Conflict:
+def conflict(model: Problem, *, seed: int | None = None) -> Conflict:
     """Test the constraints' values against what the prior predicts for them.
 
     A sampler cannot show such a conflict: it settles on a compromise, and mixes well. With flat
@@ -135,7 +135,7 @@ def conflict(model: Model, *, seed: int | None = None) -> Conflict:
     return Conflict(float(evidence[0]), float(evidence[1]), overall, verdicts, tuple(notes))
 
 
-def predict(model: Model, seed: np.random.SeedSequence) -> Predictive | None:
+def predict(model: Problem, seed: np.random.SeedSequence) -> Predictive | None:
     """For the constraints, if there are any.
 
     A normal statement on a derived quantity counts as one, unless the prior needs it to be proper,

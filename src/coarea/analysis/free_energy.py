@@ -10,25 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
+from coarea.arguments import check_integer, seed_sequence
 from coarea.compilation import one_blas_thread
 from coarea.errors import ImproperError, InfeasibleError, ModelError, SamplingWarning
 from coarea.model.constraint import Constraint, Measure, check_measure
 from coarea.model.edits import with_term
-from coarea.model.model import Model, require_model
+from coarea.model.problem import Problem, require_model
 from coarea.model.quantity import Quantity, finite_array
 from coarea.model.traced import Traced, trace
+from coarea.planning.reduce import centred, reduce_in_place
+from coarea.priors.keep import settled
 from coarea.profiles.anchors import LEAST_SHARE, linked, log_masses, shares, whole_segments
 from coarea.profiles.levels import Level, Levels
 from coarea.profiles.plain import CHAINS, STRETCHES, affordable_draws, draws_of, standard_error
 from coarea.profiles.profile import Profile, Survey
 from coarea.profiles.quadrature import Axes
 from coarea.profiles.table import points_of
-from coarea.reduction.laws import with_laws_exposed
-from coarea.reduction.reduce import centred, reduce_in_place
-from coarea.sampling.arguments import check_integer, seed_sequence
-from coarea.sampling.progress import progress_bar
+from coarea.progress import progress_bar
 from coarea.sampling.remote import check_executor
 from coarea.sampling.trace import trace_name
+from coarea.target.tied import with_laws_exposed
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -41,7 +42,7 @@ _UNMIXED = 0.15
 
 
 def free_energy(
-    model: Model,
+    model: Problem,
     quantity: Quantity,
     grid: Any,
     *,
@@ -101,7 +102,7 @@ def free_energy(
         progress_bar(progress, count) as report,
         ThreadPoolExecutor(1) as pool,
     ):
-        model = centred(with_laws_exposed(model.settled), np.random.default_rng(search_seed))
+        model = centred(with_laws_exposed(settled(model)), np.random.default_rng(search_seed))
         if measure == "surface":
             model = _by_area(model, constraint, axes, np.random.default_rng(search_seed))
         place = _place(model, constraint, axes)
@@ -124,7 +125,7 @@ def free_energy(
     return result
 
 
-def _level_set(model: Model, quantity: Quantity, period: float | None) -> Constraint:
+def _level_set(model: Problem, quantity: Quantity, period: float | None) -> Constraint:
     name = model.name_for(quantity, "quantity")
     (constraint,) = replace(model, constraints=()).constrain(quantity, name=name).constraints
     if constraint.size > 2:
@@ -164,7 +165,9 @@ def _read_grid(grid: Any, constraint: Constraint) -> Axes:
     return axes
 
 
-def _by_area(model: Model, constraint: Constraint, axes: Axes, rng: np.random.Generator) -> Model:
+def _by_area(
+    model: Problem, constraint: Constraint, axes: Axes, rng: np.random.Generator
+) -> Problem:
     """With ½ log det G as a term, for the quantity and any surface constraints together."""
     points = points_of(axes)
     for value in points[np.argsort(np.abs(np.arange(len(points)) - 0.55 * len(points)))]:
@@ -182,14 +185,14 @@ def _by_area(model: Model, constraint: Constraint, axes: Axes, rng: np.random.Ge
     raise failure
 
 
-def _place(model: Model, constraint: Constraint, axes: Axes) -> Traced:
+def _place(model: Problem, constraint: Constraint, axes: Axes) -> Traced:
     """The quantity as a point of the grid, which may cover any turn of an angle."""
     middle = np.array([x[[0, -1]].mean() for x in axes])
     gap = replace(constraint, value=middle).gap
     return trace(lambda p: gap(p) + middle, model.program.values.types, constraint.name)
 
 
-def _plain_draws(model: Model, place: Traced, seed: np.random.SeedSequence) -> np.ndarray | None:
+def _plain_draws(model: Problem, place: Traced, seed: np.random.SeedSequence) -> np.ndarray | None:
     count = affordable_draws(model, 2e6, 1000, 10_000)
     with suppress(ImproperError):
         draws, _ = draws_of(model, lambda _, values: place(values), count, seed)
@@ -211,7 +214,7 @@ def _nearest_mass(bulk: np.ndarray, axes: Axes) -> np.ndarray:
 def _normalised(
     profile: Profile,
     bulk: np.ndarray | None,
-    model: Model,
+    model: Problem,
     place: Traced,
     seed: np.random.SeedSequence,
 ) -> tuple[Profile, bool]:

@@ -20,7 +20,7 @@ from coarea.compilation import Rowwise
 from coarea.geometry.rank import involved_columns
 from coarea.model.program import Layout, Program
 from coarea.model.traced import Traced, trace
-from coarea.reduction.probe import Probe
+from coarea.planning.probe import Probe
 
 Verdict = Literal["constant", "missing", "right", "wrong", "prior"]
 """Of the term. With "prior", other terms give the inputs a prior, so none is due."""

@@ -13,13 +13,13 @@ from coarea.geometry.feasible import descend
 from coarea.geometry.gram import Dense
 from coarea.geometry.rank import Rows, choose_rows, involved_columns
 from coarea.model.constraint import Constraint
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.traced import Traced, trace
-from coarea.reduction.density import Density
-from coarea.reduction.landscape import Landscape
-from coarea.reduction.probe import Probe, are_defined
-from coarea.reduction.starts import Starts
-from coarea.reduction.surface import Surface, coupled_parameters
+from coarea.planning.landscape import Landscape
+from coarea.planning.probe import Probe, are_defined
+from coarea.planning.starts import Starts
+from coarea.target.density import Density
+from coarea.target.surface import Surface, coupled_parameters
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Map:
 class Maps:
     """Statements join the constraints, so that one program differentiates them all."""
 
-    def __init__(self, model: Model, landscape: Landscape, starts: Starts | None) -> None:
+    def __init__(self, model: Problem, landscape: Landscape, starts: Starts | None) -> None:
         self._program = program = model.program
         subjects = program.statements
         # A statement may have the name of a variable, and still differ from it in shape or order.
@@ -137,7 +137,7 @@ class Maps:
         run = program.run.select(
             lambda run: run._replace(values=run.values | {keys[x]: run.subjects[x] for x in keys})
         )
-        stated = Model(replace(program, run=run, derived=(*program.derived, *keys.values())))
+        stated = Problem(replace(program, run=run, derived=(*program.derived, *keys.values())))
         for name, key in keys.items():
             stated = stated.constrain(key, scale=1.0, name=name)
         self._statements = stated.constraints

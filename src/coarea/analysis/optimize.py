@@ -10,19 +10,20 @@ import numpy as np
 from jax import Array
 
 from coarea.analysis.report import Report
+from coarea.arguments import check_integer, seed_sequence
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ImproperError, ModelError, SamplingWarning
 from coarea.geometry.ascent import Ascent, Expansion, ascend
 from coarea.geometry.frame import factor
 from coarea.geometry.jacobian import linearise
 from coarea.geometry.polish import polish
-from coarea.model.model import Model, require_model
+from coarea.model.problem import Problem, require_model
 from coarea.model.program import Values, element_label
-from coarea.reduction.reduce import Reduction, reduce_in_place
-from coarea.reduction.target import ReducedTarget
-from coarea.sampling.arguments import check_integer, seed_sequence
-from coarea.sampling.init import Init, read_init
+from coarea.planning.init import Init, read_init
+from coarea.planning.reduce import Reduction, reduce_in_place
+from coarea.priors.keep import settled
 from coarea.sampling.strain import extended
+from coarea.target.target import ReducedTarget
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -72,7 +73,7 @@ class _Problem(NamedTuple):
 
 @np.errstate(all="ignore")
 def optimize(
-    model: Model,
+    model: Problem,
     *,
     seed: int | None = None,
     gram: int = 0,
@@ -110,7 +111,7 @@ def optimize(
     given = None
     if init is not None:
         given = read_init(model.program, init, len(init) if isinstance(init, list | tuple) else 1)
-    model = model.with_measure("surface" if gram else "conditional")
+    model = settled(model.with_measure("surface" if gram else "conditional"))
     with one_blas_thread():
         rng = np.random.default_rng(seed_sequence(seed))
         # Each lifted row would add a coordinate to the Hessian.
@@ -255,7 +256,7 @@ def _on_corner(problem: _Problem, reduction: Reduction, position: np.ndarray) ->
 
 
 def _describe(
-    model: Model, problem: _Problem, position: np.ndarray, at: Expansion, scatter: np.ndarray
+    model: Problem, problem: _Problem, position: np.ndarray, at: Expansion, scatter: np.ndarray
 ) -> Mode:
     """`scatter` holds points that show how wide each quantity is before the constraints."""
     evaluate = Rowwise(_sensitivities, problem, len(position), 1, batch=1)

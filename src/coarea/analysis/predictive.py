@@ -11,16 +11,16 @@ from scipy.linalg import qr
 from coarea.errors import ImproperError, ModelError
 from coarea.geometry.rank import choose_rows, rank, row_sizes
 from coarea.model.constraint import Constraint
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Values
 from coarea.model.traced import Traced, trace
+from coarea.planning.flat import level_directions
+from coarea.planning.landscape import Landscape
+from coarea.planning.lifting import shared_method
+from coarea.planning.reduce import reduce
 from coarea.priors.marginal import behind, marginal
 from coarea.profiles.plain import affordable_draws, draws_of
-from coarea.reduction.density import Density, join
-from coarea.reduction.flat import level_directions
-from coarea.reduction.landscape import Landscape
-from coarea.reduction.lifting import shared_method
-from coarea.reduction.reduce import reduce
+from coarea.target.density import Density, join
 
 # In units of a row's size, the scale that frees it.
 _FREE = 1e6
@@ -42,7 +42,7 @@ class Predictive:
     and if that is too, with as few of their rows as make it proper. Use under `numpy.errstate`.
     """
 
-    def __init__(self, model: Model, seed: np.random.SeedSequence) -> None:
+    def __init__(self, model: Problem, seed: np.random.SeedSequence) -> None:
         self._seed, self.rng = seed, np.random.default_rng(seed.spawn(1)[0])
         self.problems: list[str] = []
         """With any of its runs."""
@@ -115,7 +115,7 @@ class Predictive:
     def rows_of(self, constraint: Constraint) -> np.ndarray:
         return self.landscape.density.rows_of(constraint)
 
-    def _take(self, model: Model) -> bool:
+    def _take(self, model: Problem) -> bool:
         """Make this the reference. Returns whether it is proper without its constraints."""
         m, n = sum(c.size for c in model.constraints), model.program.layout.size
         if m * n > _MAX_ENTRIES:

@@ -11,12 +11,13 @@ from coarea.errors import ModelError
 from coarea.geometry.gram import half_log_gram
 from coarea.geometry.sparse import row_norms
 from coarea.model.labels import label_order
-from coarea.model.model import Model, require_model
+from coarea.model.problem import Problem, require_model
 from coarea.model.program import Layout, Parameter, Program, Values
 from coarea.model.traced import Traced, trace
-from coarea.reduction.reduce import Reduction, reduce_in_place
-from coarea.reduction.target import ReducedTarget
+from coarea.planning.reduce import Reduction, reduce_in_place
+from coarea.priors.keep import settled
 from coarea.sampling.trace import assemble, trace_coords, trace_name
+from coarea.target.target import ReducedTarget
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -27,7 +28,7 @@ _MIN_EFFECTIVE_DRAWS = 100
 
 
 @np.errstate(all="ignore")
-def reweight(trace: "DataTree", source: Model, target: Model) -> "DataTree":
+def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     """Resample a trace of `source` so that it follows `target`, with Pareto-smoothed weights.
 
     The models must have the same parameters and the same rigid level set. They may differ in
@@ -47,7 +48,7 @@ def reweight(trace: "DataTree", source: Model, target: Model) -> "DataTree":
     points = coordinates.reshape(-1, size)
     with one_blas_thread():
         rng = np.random.default_rng(0)
-        old, new = (reduce_in_place(model, "penalty", rng) for model in (source, target))
+        old, new = (reduce_in_place(settled(x), "penalty", rng) for x in (source, target))
         _check_level_sets(old, new, points)
         if divergence := new.mass.divergence():
             raise divergence.error
@@ -69,7 +70,7 @@ def reweight(trace: "DataTree", source: Model, target: Model) -> "DataTree":
     return assemble(target, resampled, attrs)
 
 
-def _check_match(source: Model, target: Model) -> None:
+def _check_match(source: Problem, target: Problem) -> None:
     if source.program.layout != target.program.layout:
         old, new = (
             ", ".join(f"{p.name}{list(p.free_shape) or ''}" for p in model.program.layout)
@@ -90,7 +91,7 @@ def _check_match(source: Model, target: Model) -> None:
             raise ModelError(f"The models do not match: they have other labels along {dim!r}.")
 
 
-def _coordinates(draws: "DataTree", source: Model) -> np.ndarray:
+def _coordinates(draws: "DataTree", source: Problem) -> np.ndarray:
     program = source.program
     if "posterior" not in getattr(draws, "children", ()):
         raise ModelError("`reweight` takes a trace with a `posterior` group, as `sample` returns.")

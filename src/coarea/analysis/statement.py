@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from coarea.errors import ImproperError, ModelError
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.quantity import unknown_name
 from coarea.model.traced import Traced
+from coarea.priors.keep import settled
 from coarea.priors.marginal import marginal
 from coarea.profiles.plain import affordable_draws, draws_of
 
@@ -19,11 +20,11 @@ class Statement(NamedTuple):
     name: str
     quantity: Traced
     distribution: Any
-    before: Model
-    after: Model
+    before: Problem
+    after: Problem
 
     @classmethod
-    def of(cls, model: Model, name: str | None) -> "Statement":
+    def of(cls, model: Problem, name: str | None) -> "Statement":
         from numpyro import distributions as dist
 
         found = {}
@@ -63,9 +64,9 @@ class Statement(NamedTuple):
     def draws(self, seed: np.random.SeedSequence) -> tuple[np.ndarray | None, np.ndarray]:
         """Of the quantity under the prior before, unless that is improper, and after."""
 
-        def of(model: Model) -> np.ndarray:
+        def of(model: Problem) -> np.ndarray:
             inputs = model.program.parameters_behind(self.quantity.reads())
-            prior = marginal(model.prior().settled, inputs, np.random.default_rng(seed))
+            prior = marginal(settled(model.prior()), inputs, np.random.default_rng(seed))
             count = affordable_draws(prior, 5e6, 1000, 10_000)
             return draws_of(prior, lambda _, p: self.quantity(p), count, seed.spawn(1)[0])[
                 0

@@ -15,7 +15,7 @@ from coarea.errors import ModelError
 from coarea.frontends.stan import require_extra
 
 if TYPE_CHECKING:
-    from coarea.model.model import Model
+    from coarea.public import Model
 
 app = typer.Typer(
     help="Sample, check and compare Stan programs under equality constraints.",
@@ -160,7 +160,7 @@ def compare(
     require_extra("matplotlib")
     from matplotlib.figure import Figure
 
-    from coarea.reduction.normals import normal_terms, restated
+    from coarea.target.normals import normal_terms, restated
 
     output = output or Path(f"{program.stem}-compare.png")
     _suffix(output, _FIGURES)

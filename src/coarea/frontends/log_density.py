@@ -12,10 +12,10 @@ from numpyro.distributions import constraints
 from coarea.errors import ModelError
 from coarea.frontends.supports import bijector, declare
 from coarea.model.indices import check_indices
-from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.quantity import Lookup, evaluate_quantity, unknown_name
 from coarea.model.traced import naming_errors, trace
+from coarea.public import Model
 
 Function = Callable[[Values], Any]
 

@@ -28,9 +28,9 @@ from coarea.errors import ModelError
 from coarea.frontends.supports import bijector, declare
 from coarea.model.indices import check_indices
 from coarea.model.labels import Axis, align_together, axes, data_axes
-from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
+from coarea.public import Model
 
 Site = dict[str, Any]
 # NumPyro has one stack of handlers for all threads.

@@ -9,9 +9,9 @@ import numpy as np
 
 from coarea.errors import CoareaError, ModelError
 from coarea.model.indices import check_indices
-from coarea.model.model import Model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import naming_errors, trace
+from coarea.public import Model
 
 _WHAT = "the PyMC model"
 # PyTensor's rewrites share state between threads.

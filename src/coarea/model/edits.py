@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 
 from coarea.model.law import Law
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Values
 from coarea.model.traced import trace
 
@@ -15,13 +15,13 @@ Function = Callable[[Values, Values], Array]
 """Of the unconstrained coordinates and the values, both by name."""
 
 
-def with_run(model: Model, run: Callable[[Values], Evaluation], **changes: Any) -> Model:
+def with_run(model: Problem, run: Callable[[Values], Evaluation], **changes: Any) -> Problem:
     """`changes` are to the program's other fields."""
     traced = trace(run, changes.get("layout", model.program.layout).types, "the model")
     return replace(model, program=replace(model.program, run=traced, **changes))
 
 
-def with_term(model: Model, name: str, term: Function) -> Model:
+def with_term(model: Problem, name: str, term: Function) -> Problem:
     def run(free: Values) -> Evaluation:
         evaluation = model.program.run(free)
         return evaluation._replace(terms=evaluation.terms | {name: term(free, evaluation.values)})
@@ -29,13 +29,13 @@ def with_term(model: Model, name: str, term: Function) -> Model:
     return with_run(model, run)
 
 
-def with_law(model: Model, law: Law) -> Model:
+def with_law(model: Problem, law: Law) -> Problem:
     """In place of an earlier estimate of it, if there is one."""
     laws = {(x.name, x.method == "kept"): x for x in (*model.laws, law)}
     return replace(model, laws=tuple(laws.values()))
 
 
-def with_derived(model: Model, name: str, value: Function) -> Model:
+def with_derived(model: Problem, name: str, value: Function) -> Problem:
     def run(free: Values) -> Evaluation:
         evaluation = model.program.run(free)
         values = evaluation.values

@@ -9,7 +9,7 @@ import numpy as np
 from coarea.model.traced import Traced
 
 if TYPE_CHECKING:
-    from coarea.model.model import Model
+    from coarea.model.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +25,10 @@ class Law:
     reach: tuple[np.ndarray, np.ndarray] | None = None
     """The values between which that density was estimated."""
     distribution: Any = None
-    before: "Model | None" = None
+    before: "Problem | None" = None
     log_weight: Traced | None = None
     """Its term, as a function of the quantity, if that is to be sampled as a coordinate."""
-    extend: "Callable[[Model, np.ndarray], Model] | None" = None
+    extend: "Callable[[Problem, np.ndarray], Problem] | None" = None
     """Gives a model that has this law an estimate that covers these values of the quantity too."""
 
     @property

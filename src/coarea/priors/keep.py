@@ -18,29 +18,32 @@ from coarea.errors import ImproperError, InfeasibleError, ModelError
 from coarea.model.constraint import Constraint
 from coarea.model.edits import with_derived, with_law, with_term
 from coarea.model.law import Law
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.traced import Traced, trace
+from coarea.planning.gaussian_block import GaussianBlock, NoClosedFormError
 from coarea.priors.marginal import marginal
 from coarea.priors.preimages import STRAY, Preimages
 from coarea.priors.pushforward import PLAIN, covering, push_forward
 from coarea.profiles.plain import draws_of
 from coarea.profiles.table import Table, points_of
-from coarea.reduction.density import Density
-from coarea.reduction.gaussian import GaussianBlock, NoClosedFormError
+from coarea.target.density import Density
 
 _FEW = np.linspace(0.05, 0.95, 7)
 _COORDINATE = "kept coordinate"
-_SETTLED: WeakKeyDictionary[Model, Model | None] = WeakKeyDictionary()
+_SETTLED: WeakKeyDictionary[Problem, Problem | None] = WeakKeyDictionary()
 
 
-def settle_keep(model: Model) -> Model:
+def settled(model: Problem) -> Problem:
+    """The same model, with an estimated term in place of a `keep` that has no closed form."""
+    if not any(constraint.keep for constraint in model.constraints):
+        return model
     if model not in _SETTLED:
         _SETTLED[model] = _estimated(model)
     return _SETTLED[model] or model
 
 
 @np.errstate(all="ignore")
-def _estimated(model: Model) -> Model | None:
+def _estimated(model: Problem) -> Problem | None:
     """None if there is a closed form. The seed is fixed, as the estimate is part of the model."""
     program = model.program
     name, *others = sorted({name for c in model.constraints for name in c.keep})
@@ -56,7 +59,7 @@ def _estimated(model: Model) -> Model | None:
         return _divided(model, name, replace(model, constraints=plain))
 
 
-def _divided(source: Model, name: str, model: Model, far: np.ndarray | None = None) -> Model:
+def _divided(source: Problem, name: str, model: Problem, far: np.ndarray | None = None) -> Problem:
     """`model` over the evidence of the source's constraints, which covers `far` values too."""
     program = source.program
     origin = program.layout.unravel(np.zeros(program.layout.size))
@@ -74,7 +77,7 @@ def _divided(source: Model, name: str, model: Model, far: np.ndarray | None = No
     return with_law(model, Law(name, quantity, "kept", error, tuple(reach), extend=extend))
 
 
-def _log_evidence(model: Model, name: str, far: np.ndarray | None) -> tuple[Table, float]:
+def _log_evidence(model: Problem, name: str, far: np.ndarray | None) -> tuple[Table, float]:
     """Minus that, along the scalar's unconstrained coordinate, and the error that it leaves."""
     seed = np.random.SeedSequence(0)
     rng = np.random.default_rng(seed)
@@ -109,7 +112,7 @@ def _log_evidence(model: Model, name: str, far: np.ndarray | None) -> tuple[Tabl
 
 
 def _log_density(
-    own: Model, level: Constraint, where: np.ndarray, seed: np.random.SeedSequence
+    own: Problem, level: Constraint, where: np.ndarray, seed: np.random.SeedSequence
 ) -> tuple[Callable[[Array], Array], float]:
     """Of the coordinate without the constraints: exact if nothing else has a say in it."""
     if own.program.layout.size == 1:

@@ -6,15 +6,15 @@ import numpy as np
 
 from coarea.model.constraint import Constraint
 from coarea.model.edits import with_run, without_terms
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Program, Values
 from coarea.model.traced import Traced
-from coarea.reduction.cloud import fit_cloud
-from coarea.reduction.density import Density
-from coarea.reduction.probe import Probe
+from coarea.planning.cloud import fit_cloud
+from coarea.planning.probe import Probe
+from coarea.target.density import Density
 
 
-def marginal(model: Model, wanted: set[str], rng: np.random.Generator) -> Model:
+def marginal(model: Problem, wanted: set[str], rng: np.random.Generator) -> Problem:
     """Without the parameters that integrate out, or are independent of the `wanted` ones.
 
     That saves their cost, and they may then have flat priors.
@@ -39,7 +39,7 @@ def marginal(model: Model, wanted: set[str], rng: np.random.Generator) -> Model:
     return _restricted(model, kept, {name for name in terms if reads[name] & kept}, centre)
 
 
-def term_reads(model: Model) -> dict[str, set[str]]:
+def term_reads(model: Problem) -> dict[str, set[str]]:
     """The parameters of each term. A parameter's own includes what its bounds depend on."""
     whole = model.log_terms
     return {
@@ -60,7 +60,7 @@ def _component(start: set[str], groups: list[set[str]]) -> set[str]:
     return start
 
 
-def _couplings(model: Model, rng: np.random.Generator) -> tuple[list[set[str]], np.ndarray]:
+def _couplings(model: Problem, rng: np.random.Generator) -> tuple[list[set[str]], np.ndarray]:
     """Each parameter with those whose gradient it changes, and a point where all is finite."""
     layout, probe = model.program.layout, Probe(replace(Density.of(model), constraints=()))
     cloud = fit_cloud(probe, rng)
@@ -77,7 +77,7 @@ def _couplings(model: Model, rng: np.random.Generator) -> tuple[list[set[str]], 
     return couplings, cloud.centres[0]
 
 
-def _restricted(model: Model, kept: set[str], terms: set[str], point: np.ndarray) -> Model:
+def _restricted(model: Problem, kept: set[str], terms: set[str], point: np.ndarray) -> Problem:
     """The other parameters stay at `point`."""
     program = model.program
     if kept == set(program.parameters):

@@ -7,9 +7,9 @@ import numpy as np
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns, row_sizes
 from coarea.model.constraint import Constraint
-from coarea.model.model import Model
-from coarea.reduction.density import Density
-from coarea.reduction.landscape import Landscape
+from coarea.model.problem import Problem
+from coarea.planning.landscape import Landscape
+from coarea.target.density import Density
 
 _ROUNDS = 6
 # Two roots are one if they are closer than this many widths.
@@ -21,7 +21,7 @@ STRAY = 1e-3
 class Preimages:
     """Among the points that meet the model's rigid constraints. Call it under `numpy.errstate`."""
 
-    def __init__(self, model: Model, constraint: Constraint, rng: np.random.Generator) -> None:
+    def __init__(self, model: Problem, constraint: Constraint, rng: np.random.Generator) -> None:
         """The rigid `constraint` states the quantity, at a typical value."""
         self._value = constraint.value
         density = Density.of(replace(model, constraints=(*model.constraints, constraint)))

@@ -12,15 +12,15 @@ from scipy.special import ndtr, softmax
 from coarea.compilation import Rowwise
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.traced import Traced, trace
+from coarea.planning.reduce import centred
 from coarea.profiles.anchors import linked, whole_segments
 from coarea.profiles.levels import Levels
 from coarea.profiles.plain import affordable_draws, standard_error
 from coarea.profiles.profile import Profile, Survey
 from coarea.profiles.table import gauss_grid, points_of
-from coarea.reduction.laws import with_laws_exposed
-from coarea.reduction.reduce import centred
+from coarea.target.tied import with_laws_exposed
 
 # The nodes, as normal scores of the wanted law. Draws place the inner ones.
 _SCORES = np.array([-6.0, -4.6, -3.2, -2.2, -1.4, -0.7, 0, 0.7, 1.4, 2.2, 3.2, 4.6, 6.0])
@@ -42,7 +42,7 @@ PLAIN = Chart(lambda x: x, lambda x: x, lambda _: jnp.zeros(()))
 
 
 def push_forward(
-    model: Model,
+    model: Problem,
     constraint: Constraint,
     chart: Chart,
     where: np.ndarray,
@@ -108,7 +108,7 @@ def _nodes(draws: np.ndarray) -> np.ndarray:
 
 def _joined(
     profile: Profile,
-    model: Model,
+    model: Problem,
     constraint: Constraint,
     chart: Chart,
     where: np.ndarray,

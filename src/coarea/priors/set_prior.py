@@ -14,35 +14,37 @@ from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
+from coarea.arguments import seed_sequence
 from coarea.compilation import Rowwise, jit, one_blas_thread
 from coarea.errors import ImproperError, ModelError
-from coarea.frontends.log_density import from_log_density
 from coarea.model.constraint import Constraint, trace_quantity
 from coarea.model.edits import with_law, with_term
 from coarea.model.law import Law
-from coarea.model.model import Model
+from coarea.model.problem import Problem
+from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.quantity import Quantity, check_broadcast
 from coarea.model.traced import Traced, trace
+from coarea.priors.keep import settled
 from coarea.priors.marginal import behind, marginal
 from coarea.priors.preimages import STRAY, Preimages
 from coarea.priors.pushforward import Chart, covering, push_forward
 from coarea.priors.square import Square
 from coarea.profiles.plain import draws_of
-from coarea.reduction.density import Density, join
-from coarea.sampling.arguments import seed_sequence
+from coarea.target.density import Density, join
+from coarea.target.tied import is_bounded
 
 _DRAWS, _TESTED = 20_000, 2000
 
 
 def set_prior(
-    model: Model,
+    model: Problem,
     quantity: Quantity,
     distribution: Distribution,
     auxiliary: Quantity | Sequence[Quantity] | None,
     pooling: float,
     name: str,
     seed: int,
-) -> Model:
+) -> Problem:
     if not (isinstance(pooling, Real) and 0 <= pooling <= 1):
         raise ModelError(f"`pooling` must lie between 0 and 1, not {pooling!r}.")
     (constraint,) = replace(model, constraints=()).constrain(quantity, name=name).constraints
@@ -108,19 +110,30 @@ class _Wanted:
         try:
             return np.asarray(self.distribution.sample(key, (count,))).reshape(count, -1)
         except NotImplementedError:  # Users' own distributions often have only a density.
-            supports = {"value": self.distribution.support}
-            law = from_log_density(
-                lambda p: self.log_density(p["value"]), {"value": self._shape}, supports=supports
-            )
-            return draws_of(law, lambda _, p: p["value"], count // 4, self.seed.spawn(1)[0])[0]
+            seed = self.seed.spawn(1)[0]
+            return draws_of(self._as_model(), lambda _, p: p["value"], count // 4, seed)[0]
+
+    def _as_model(self) -> Problem:
+        def run(free: Values) -> Evaluation:
+            value = self.chart.forward(free["value"])
+            terms = {"value": self.log_density(value)}
+            return Evaluation({"value": value}, terms, {}, {"value": log_det(free["value"])})
+
+        log_det, size = self.chart.log_det, int(np.prod(self._shape))
+        support = self.distribution.support
+        layout = Layout([Parameter("value", (size,), True, is_bounded(support, self._shape))])
+        traced = trace(run, layout.types, "the distribution")
+        return Problem(Program(layout, (), traced, dict, frozenset()))
 
 
 class _Setter:
-    def __init__(self, model: Model, constraint: Constraint, wanted: _Wanted, power: float) -> None:
+    def __init__(
+        self, model: Problem, constraint: Constraint, wanted: _Wanted, power: float
+    ) -> None:
         self._model, self._constraint, self._wanted, self._power = model, constraint, wanted, power
         self._seed, self._rng = wanted.seed, np.random.default_rng(wanted.seed.spawn(1)[0])
 
-    def applied(self, auxiliary: Quantity | Sequence[Quantity] | None) -> Model:
+    def applied(self, auxiliary: Quantity | Sequence[Quantity] | None) -> Problem:
         model, size = self._model, self._constraint.size
         prior, preimages = self._survey(model, self._constraint)
         points = self._reach(preimages)
@@ -137,8 +150,8 @@ class _Setter:
                 )
         return self._estimated(model, prior)
 
-    def _survey(self, model: Model, constraint: Constraint) -> tuple[Model, Preimages]:
-        prior = marginal(model.prior().settled, behind(model.program, constraint), self._rng)
+    def _survey(self, model: Problem, constraint: Constraint) -> tuple[Problem, Preimages]:
+        prior = marginal(settled(model.prior()), behind(model.program, constraint), self._rng)
         for where in prior.program.hidden_data():
             raise ModelError(
                 f"The statement at {where} counts as prior, but seems to hold data, which "
@@ -172,7 +185,7 @@ class _Setter:
 
     def _padded(
         self, auxiliary: Quantity | Sequence[Quantity], points: np.ndarray, own: Preimages
-    ) -> Model:
+    ) -> Problem:
         model, constraint = self._model, self._constraint
         spares: Any = auxiliary if isinstance(auxiliary, list | tuple) else [auxiliary]
         parts = [
@@ -198,7 +211,7 @@ class _Setter:
         )
         if square.n_branches == 1 and not prior.constraints and self._is_product(preimages, points):
             return self._with_law(model, "exact padded Jacobian")
-        prior = marginal(model.prior().settled, square.inputs, self._rng)
+        prior = marginal(settled(model.prior()), square.inputs, self._rng)
         return self._estimated(square.with_side(model, constraint.name), prior)
 
     def _is_product(self, preimages: Preimages, points: np.ndarray) -> bool:
@@ -211,7 +224,7 @@ class _Setter:
         before, after = (np.sum(list(terms(x)[0].values()), axis=0) for x in (points, moved))
         return bool(found.mean() > 0.9 and np.allclose(before[found], after[found], 1e-7, 1e-7))
 
-    def _estimated(self, model: Model, prior: Model, far: np.ndarray | None = None) -> Model:
+    def _estimated(self, model: Problem, prior: Problem, far: np.ndarray | None = None) -> Problem:
         """`far` holds values that the estimate must cover, apart from the law's."""
         constraint, wanted, chart = self._constraint, self._wanted, self._wanted.chart
         if constraint.size > 2:
@@ -243,7 +256,7 @@ class _Setter:
             point = chart.inverse(value.ravel())
             return -table(point) - chart.log_det(point)
 
-        def extend(later: Model, far: np.ndarray) -> Model:
+        def extend(later: Problem, far: np.ndarray) -> Problem:
             setter = copy(self)
             setter._seed = deepcopy(spawned)
             return setter._estimated(later, prior, far)
@@ -251,7 +264,7 @@ class _Setter:
         reach = tuple(np.sort([chart.forward(x) for x in table.corners], axis=0))
         return self._with_law(model, "estimated", log_old, error=error, reach=reach, extend=extend)
 
-    def _where(self, prior: Model) -> np.ndarray:
+    def _where(self, prior: Problem) -> np.ndarray:
         """A pooled law is wider than the new one, and lies between it and the old."""
         points = self._wanted.charted(self._wanted.draws)
         if self._power < 1:
@@ -265,12 +278,12 @@ class _Setter:
 
     def _with_law(
         self,
-        model: Model,
+        model: Problem,
         method: str,
         log_old: Callable[[Array], Any] = lambda _: 0.0,
         is_plain: bool = False,
         **estimate: Any,
-    ) -> Model:
+    ) -> Problem:
         """A plain law needs no coordinate of its own."""
         name, quantity = self._constraint.name, self._constraint.quantity
 

@@ -17,14 +17,14 @@ from coarea.geometry.gram import half_log_gram
 from coarea.geometry.jacobian import linearise
 from coarea.model.edits import with_run, without_terms
 from coarea.model.law import Law
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Values
+from coarea.planning.solvers import choose_solver
+from coarea.planning.starts import Starts
 from coarea.priors.marginal import term_reads
 from coarea.priors.preimages import SAME, Preimages
-from coarea.reduction.density import Density
-from coarea.reduction.solvers import choose_solver
-from coarea.reduction.starts import Starts
 from coarea.sampling.audition import far_apart
+from coarea.target.density import Density
 
 _LEVELS, _TRIES = 256, 32
 _MAX_BRANCHES, _MERGING = 16, 0.05
@@ -32,7 +32,7 @@ _STARTS_PER_BRANCH, _NEWTON_STEPS = (2, 4, 8, 32), 20
 
 
 class Square:
-    def __init__(self, prior: Model, preimages: Preimages, points: np.ndarray) -> None:
+    def __init__(self, prior: Problem, preimages: Preimages, points: np.ndarray) -> None:
         """`prior` is the marginal one. `points` are where the new law puts the quantity."""
         self._prior, self._preimages, self._points = prior, preimages, points
         self._density, self._inside = preimages.landscape.density, preimages.involved
@@ -68,7 +68,7 @@ class Square:
         own = self._density.log_terms(alone)[1]
         return half_log_gram(jacobian, self._solver) - sum(own[x] for x in sorted(self.inputs))
 
-    def with_side(self, model: Model, name: str) -> Model:
+    def with_side(self, model: Problem, name: str) -> Problem:
         """With the sign of the Jacobian among its values, if there are folds."""
 
         def run(free: Values) -> Evaluation:
@@ -79,7 +79,7 @@ class Square:
 
         return with_run(model, run) if self.n_branches > 1 else model
 
-    def divided(self, model: Model, power: float, name: str) -> Model:
+    def divided(self, model: Problem, power: float, name: str) -> Problem:
         """`model` over the old density to this power.
 
         The old terms are taken out and not subtracted, or far in their tails nothing but

@@ -8,7 +8,7 @@ from jax import Array
 from scipy.special import logsumexp
 
 from coarea.compilation import jit
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.traced import Traced
 from coarea.profiles.plain import (
     affordable_draws,
@@ -19,7 +19,7 @@ from coarea.profiles.plain import (
 )
 from coarea.profiles.profile import Profile
 from coarea.profiles.table import gauss_grid, points_of
-from coarea.reduction.laws import tied
+from coarea.target.tied import tied
 
 LEAST_SHARE = 0.02
 """Of plain draws, for them to anchor a segment."""
@@ -51,7 +51,7 @@ def shares(profile: Profile, draws: np.ndarray) -> np.ndarray:
 
 def linked(
     profile: Profile,
-    model: Model,
+    model: Problem,
     place: Traced,
     log_shape: Callable[[Array], Array],
     seed: np.random.SeedSequence,

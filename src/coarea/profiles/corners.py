@@ -11,7 +11,7 @@ import numpy as np
 from coarea.errors import ModelError
 from coarea.geometry.feasible import descend
 from coarea.geometry.sparse import row_norms
-from coarea.reduction.starts import Starts
+from coarea.planning.starts import Starts
 
 _PAIRS, _HALVINGS = 24, 18
 # An angle in radians, and a step in nats, that are too small to matter.

@@ -16,8 +16,8 @@ from coarea.compilation import Rowwise
 from coarea.errors import ModelError
 from coarea.geometry.metric import Metric
 from coarea.geometry.rank import involved_columns
-from coarea.reduction.reduce import Reduction
-from coarea.reduction.target import ReducedTarget
+from coarea.planning.reduce import Reduction
+from coarea.target.target import ReducedTarget
 
 # The divergence is exact in up to this many coordinates, and unbiased in more.
 _PROBES = 12

@@ -24,18 +24,18 @@ from coarea.mcmc.chain import (
 from coarea.mcmc.jumps import Atlas
 from coarea.mcmc.rattle import Outcome
 from coarea.model.constraint import Constraint
-from coarea.model.model import Model
+from coarea.model.problem import Problem
+from coarea.planning.cloud import Cloud, fit_cloud
+from coarea.planning.probe import Probe
+from coarea.planning.reduce import Reduction, reduce_in_place
 from coarea.profiles.corners import RoughError, require_smooth
 from coarea.profiles.force import Force
 from coarea.profiles.plain import CHAINS, batch_means, disagreement
-from coarea.reduction.cloud import Cloud, fit_cloud
-from coarea.reduction.density import Density
-from coarea.reduction.probe import Probe
-from coarea.reduction.reduce import Reduction, reduce_in_place
-from coarea.reduction.target import ReducedTarget
 from coarea.sampling.paths import Paths
 from coarea.sampling.pieces import Pieces
 from coarea.sampling.remote import run_chain
+from coarea.target.density import Density
+from coarea.target.target import ReducedTarget
 
 _SETTINGS = Settings(0.85, 8)
 # Chains that come from a level nearby need less.
@@ -73,7 +73,7 @@ Result = Level | CoareaError
 class Levels:
     def __init__(
         self,
-        model: Model,
+        model: Problem,
         constraint: Constraint,
         draws: int,
         seed: np.random.SeedSequence,
@@ -119,7 +119,7 @@ class Levels:
 
     def _search(
         self,
-        model: Model,
+        model: Problem,
         neighbour: Level | None,
         seed: np.random.SeedSequence,
         rng: np.random.Generator,
@@ -158,7 +158,11 @@ class Levels:
         return average(starts, atlas)
 
     def _carry(
-        self, model: Model, neighbour: Level, seed: np.random.SeedSequence, rng: np.random.Generator
+        self,
+        model: Problem,
+        neighbour: Level,
+        seed: np.random.SeedSequence,
+        rng: np.random.Generator,
     ) -> Level:
         reduction = neighbour.base.reduction
         density = replace(reduction.target.density, constraints=model.constraints)
@@ -220,7 +224,7 @@ class Levels:
         return Level(batch_means(forces), pieces, has_jumps, diverged, base, ends)
 
 
-def _thorough_cloud(model: Model, rng: np.random.Generator) -> Cloud:
+def _thorough_cloud(model: Problem, rng: np.random.Generator) -> Cloud:
     probe = Probe(Density.of(model))
     clouds = [fit_cloud(probe, rng) for _ in range(_ROUNDS)]
     return clouds[0]._replace(centres=np.vstack([x.centres for x in clouds]))

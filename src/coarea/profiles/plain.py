@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from coarea.model.edits import Function, with_derived
-from coarea.model.model import Model
-from coarea.reduction.lifting import Method
+from coarea.model.problem import Problem
+from coarea.planning.lifting import Method
 from coarea.sampling.draws import Draws
 from coarea.sampling.run import run
 
@@ -17,7 +17,7 @@ _RECORDED = "recorded value"
 
 
 def draws_of(
-    model: Model,
+    model: Problem,
     function: Function,
     count: int,
     seed: np.random.SeedSequence,
@@ -31,7 +31,7 @@ def draws_of(
     return draws.values[_RECORDED].reshape(CHAINS * count, -1), problems
 
 
-def affordable_draws(model: Model, work: float, least: int, most: int, rows: int = 0) -> int:
+def affordable_draws(model: Problem, work: float, least: int, most: int, rows: int = 0) -> int:
     """For each chain, so that they take about this much arithmetic, with `rows` more equations."""
     m, n = rows + sum(c.size for c in model.constraints), model.program.layout.size
     step = 100 + model.log_terms.work + n * (m + 1) * (2 + m / 8)

@@ -11,8 +11,8 @@ import numpy as np
 from coarea.compilation import cores
 from coarea.mcmc.adaptation import is_negligible
 from coarea.mcmc.chain import Chain, Kernel
-from coarea.reduction.landscape import Landscape
-from coarea.reduction.reduce import Reduction
+from coarea.planning.landscape import Landscape
+from coarea.planning.reduce import Reduction
 
 _SCOUTS, _POINTS_PER_SCOUT, _WARMUP, _ROUNDS = 10, 32, 45, 8
 # Rough fits whose centres are this many of their widths apart have found different modes.

@@ -15,7 +15,7 @@ from coarea.errors import ModelError
 from coarea.mcmc.adaptation import Phase, tuning_left
 from coarea.mcmc.batch import Batch, on_device
 from coarea.mcmc.chain import Chain, Kernel, Settings, recall_strays
-from coarea.reduction.reduce import Reduction
+from coarea.planning.reduce import Reduction
 from coarea.sampling.checkpoint import Keeper
 from coarea.sampling.draws import Draws, memory, record
 from coarea.sampling.pieces import Pieces

@@ -12,7 +12,7 @@ from coarea.errors import CoareaError, ModelError
 from coarea.mcmc.chain import STATS
 from coarea.model.program import Arrays, Program, Values
 from coarea.model.quantity import unknown_name
-from coarea.reduction.target import ReducedTarget
+from coarea.target.target import ReducedTarget
 
 _OUTCOME = STATS.index("outcome")
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.traced import Traced, hash_embedded_arrays
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def fingerprints(model: Model) -> dict[str, str]:
+def fingerprints(model: Problem) -> dict[str, str]:
     """Of the operations, with the Python numbers among them; and of the arrays."""
     parts, digest = (model.program.values, model.log_terms, model.constraints), hashlib.sha256()
     digest.update(repr((model.program.layout, sorted(model.program.likelihood))).encode())

@@ -13,7 +13,7 @@ from coarea.geometry.rank import involved_columns
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.windows import MAX_SPLITS, Windows, combinations
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION
-from coarea.reduction.starts import Starts
+from coarea.planning.starts import Starts
 
 MAX_PIECES = 64
 # A chain rarely crosses a valley of the density that is this many nats deep.

@@ -7,7 +7,7 @@ from coarea.mcmc.adaptation import is_negligible
 from coarea.mcmc.atlas import MAX_CURVED_DIMENSION, MAX_ENTRIES, Piece
 from coarea.mcmc.chain import Kernel, Settings
 from coarea.mcmc.jumps import Atlas
-from coarea.reduction.reduce import Reduction
+from coarea.planning.reduce import Reduction
 from coarea.sampling.audition import audition, far_apart, is_rugged
 from coarea.sampling.paths import MAX_PIECES, Paths
 from coarea.sampling.scouts import Scouts

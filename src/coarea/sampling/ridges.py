@@ -16,10 +16,10 @@ import numpy as np
 
 from coarea.errors import CoareaError
 from coarea.mcmc.chain import STATS, Chain, Chunk, Kernel, Settings
-from coarea.model.model import Model
-from coarea.reduction.lifting import Method, bend
-from coarea.reduction.normals import NormalTerm, normal_terms, restated
-from coarea.reduction.reduce import Reduction, reduce
+from coarea.model.problem import Problem
+from coarea.planning.lifting import Method, bend
+from coarea.planning.reduce import Reduction, reduce
+from coarea.target.normals import NormalTerm, normal_terms, restated
 
 # How many times longer than wide a ridge must be, for each gradient that a lifted step costs.
 _THIN = 10.0
@@ -38,7 +38,11 @@ REFUSALS = CoareaError, np.linalg.LinAlgError
 
 
 def reductions(
-    model: Model, method: Method, normals: Method, rng: np.random.Generator, init: np.ndarray | None
+    model: Problem,
+    method: Method,
+    normals: Method,
+    rng: np.random.Generator,
+    init: np.ndarray | None,
 ) -> Iterator[Reduction]:
     """Targets with the same law, the fastest first. The last is the model as it is written.
 

@@ -12,23 +12,23 @@ import numpy as np
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import CoareaError
 from coarea.mcmc.chain import Settings
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Program
-from coarea.reduction.flat import flat_ridge
-from coarea.reduction.lifting import Method
-from coarea.reduction.target import ReducedTarget
+from coarea.planning.flat import flat_ridge
+from coarea.planning.init import Init, read_init
+from coarea.planning.lifting import Method
+from coarea.progress import progress_bar
 from coarea.sampling.chains import Job, run_in_batch, run_on_threads
 from coarea.sampling.checkpoint import Keeper
 from coarea.sampling.diagnostics import diagnose
 from coarea.sampling.draws import Draws, record
-from coarea.sampling.init import Init, read_init
 from coarea.sampling.pieces import Pieces
-from coarea.sampling.progress import progress_bar
 from coarea.sampling.ridges import REFUSALS, reductions
+from coarea.target.target import ReducedTarget
 
 
 def run(
-    model: Model,
+    model: Problem,
     draws: Draws,
     warmup: int,
     seed: np.random.SeedSequence,
@@ -62,7 +62,7 @@ def run(
         pool = ThreadPoolExecutor(1)
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         # What `keep` estimates is of the prior, so it must not see restated observations.
-        recording = replace(model.settled, program=draws.recording(model.settled.program))
+        recording = replace(model, program=draws.recording(model.program))
         for reduction in reductions(recording, method, normals or method, rng, given):
             if not may_drift and (ridge := flat_ridge(reduction.starts)):
                 raise ridge.error

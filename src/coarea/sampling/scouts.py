@@ -11,7 +11,7 @@ from coarea.compilation import cores
 from coarea.mcmc.atlas import Piece, fit_atlas
 from coarea.mcmc.chain import Chain, Chunk, Kernel
 from coarea.mcmc.jumps import Atlas
-from coarea.reduction.reduce import Reduction
+from coarea.planning.reduce import Reduction
 
 _MAX_CHARTED_NOISE = 100
 

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Arrays, Layout, Parameter
 from coarea.model.traced import Traced
 
@@ -19,7 +19,7 @@ _CHECKED_DRAWS, _MAX_EXTENSIONS = 64, 4
 _FALSE_ALARM = 1e-6
 
 
-def strains(model: Model, draws: Arrays) -> Iterator[str]:
+def strains(model: Problem, draws: Arrays) -> Iterator[str]:
     """For each soft constraint whose inputs are among the draws."""
     for constraint in model.constraints:
         # Other noise is there to allow outliers, and a free scale grows to meet them.
@@ -29,16 +29,16 @@ def strains(model: Model, draws: Arrays) -> Iterator[str]:
             yield from _far_rows(constraint, values[:, constraint.elements])
 
 
-def watched(model: Model) -> set[str]:
+def watched(model: Problem) -> set[str]:
     """The names whose draws `extended` needs."""
     laws = (law.quantity.reads() for law in model.laws if law.reach)
     return set().union(*laws, *(constraint.keep for constraint in model.constraints))
 
 
-def extended(model: Model, draws: Arrays) -> Model | None:
+def extended(model: Problem, draws: Arrays) -> Problem | None:
     """With a wider estimate of each law that the draws have left; None if they have left none."""
-    result = settled = model.settled
-    for law in settled.laws:
+    result = model
+    for law in model.laws:
         if not (law.reach and law.extend) or (x := _evaluate(model, law.quantity, draws)) is None:
             continue
         if np.mean(((x < law.reach[0]) | (x > law.reach[1])).any(axis=1)) > 0.01:
@@ -49,7 +49,7 @@ def extended(model: Model, draws: Arrays) -> Model | None:
                 )
             with one_blas_thread(), np.errstate(all="ignore"):
                 result = law.extend(result, x)
-    return None if result is settled else replace(result, extensions=model.extensions + 1)
+    return None if result is model else replace(result, extensions=model.extensions + 1)
 
 
 def _far_rows(constraint: Constraint, values: np.ndarray) -> Iterator[str]:
@@ -66,7 +66,7 @@ def _far_rows(constraint: Constraint, values: np.ndarray) -> Iterator[str]:
         )
 
 
-def _evaluate(model: Model, quantity: Traced, draws: Arrays) -> np.ndarray | None:
+def _evaluate(model: Problem, quantity: Traced, draws: Arrays) -> np.ndarray | None:
     """At some of the draws, as rows."""
     if not quantity.reads() <= draws.keys():
         return None

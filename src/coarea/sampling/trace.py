@@ -8,7 +8,7 @@ import numpy as np
 
 from coarea.mcmc.chain import STATS
 from coarea.mcmc.rattle import Outcome
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Arrays, Program
 from coarea.sampling.draws import Draws
 
@@ -23,7 +23,7 @@ except PackageNotFoundError:  # It runs from a source tree.
     VERSION = "unknown"
 
 
-def build_trace(model: Model, draws: Draws) -> "DataTree":
+def build_trace(model: Problem, draws: Draws) -> "DataTree":
     """Of the draws that all chains have reached."""
     length = draws.done.min() // draws.thin
     stats = dict(zip(STATS, np.moveaxis(draws.stats[:, :length], -1, 0), strict=True))
@@ -42,7 +42,7 @@ def build_trace(model: Model, draws: Draws) -> "DataTree":
     return assemble(model, shown, draws.attrs, sample_stats=stats, log_likelihood=terms)
 
 
-def assemble(model: Model, values: Arrays, attrs: dict[str, Any], **more: Arrays) -> "DataTree":
+def assemble(model: Problem, values: Arrays, attrs: dict[str, Any], **more: Arrays) -> "DataTree":
     """`more` holds further groups with a chain and a draw."""
     import arviz_base
     import xarray

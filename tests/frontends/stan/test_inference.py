@@ -10,8 +10,8 @@ from scipy import integrate
 import coarea
 from coarea.geometry.gram import Dense
 from coarea.geometry.rank import Rows
-from coarea.reduction.density import Density
-from coarea.reduction.surface import Surface, coupled_parameters
+from coarea.target.density import Density
+from coarea.target.surface import Surface, coupled_parameters
 from tests.support import assert_mean
 
 STATEMENTS = """

@@ -9,7 +9,7 @@ import pytest
 import stanli
 
 from coarea.frontends.stan.library import builtin, cumulative, multivariate, univariate
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 
 EXPRESSIONS = {
     "operators": """

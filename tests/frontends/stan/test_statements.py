@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coarea.compilation import equations
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 
 DATA = {"N": 12, "y": np.linspace(-1, 2, 12), "g": [1, 3, 2, 2, 1, 3, 3, 3, 1, 2, 3, 1]}
 HEAD = """

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from coarea.errors import CoareaError
 
 if TYPE_CHECKING:
-    from coarea.model.model import Model
+    from coarea.public import Model
 
 
 def from_stan(

@@ -15,8 +15,8 @@ from coarea.frontends.stan.reference import check_types
 from coarea.frontends.stan.translation import interpreting
 from coarea.frontends.stan.values import StanError, Value
 from coarea.model.constraint import Measure
-from coarea.model.model import Model
 from coarea.model.program import Values
+from coarea.public import Model
 
 
 class Expression:

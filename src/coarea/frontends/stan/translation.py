@@ -25,9 +25,9 @@ from coarea.frontends.stan.rewriting import comparable, precise
 from coarea.frontends.stan.terms import Terms
 from coarea.frontends.stan.types import Type
 from coarea.frontends.stan.values import xp
-from coarea.model.model import Model
 from coarea.model.program import Arrays, Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
+from coarea.public import Model
 
 _TOLERANCE = 1e-6
 # Stan only approximates the slopes of solvers and of distribution functions.

@@ -4,10 +4,10 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from coarea.geometry.rank import row_sizes
-from coarea.reduction.cloud import Cloud
-from coarea.reduction.improper import Divergence
-from coarea.reduction.probe import Probe
-from coarea.reduction.starts import Starts
+from coarea.planning.cloud import Cloud
+from coarea.planning.improper import Divergence
+from coarea.planning.probe import Probe
+from coarea.planning.starts import Starts
 
 # In a larger model, the elements of a large parameter are tried only all together.
 _SMALL_MODEL, _SMALL_PARAMETER = 200, 10

@@ -10,7 +10,7 @@ from coarea.geometry.ordering import MAX_DENSE, Ordering, best_ordering, dense_c
 from coarea.geometry.rank import rank
 from coarea.geometry.sparse import MAX_ENTRIES, check_size, matrices, row_norms
 from coarea.geometry.sparse_gram import is_ill_conditioned, weak_pivots
-from coarea.reduction.starts import Starts
+from coarea.planning.starts import Starts
 
 # A dense solver allows a metric with directions, which is worth about this factor.
 _HANDICAP = 2.0

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import jax
 
+from coarea.arguments import check_integer, seed_sequence
 from coarea.errors import CoareaError, ModelError, SamplingWarning
-from coarea.model.model import Model, require_model
-from coarea.reduction.lifting import Method
-from coarea.sampling.arguments import check_integer, seed_sequence
+from coarea.model.problem import Problem, require_model
+from coarea.planning.init import Init, read_init
+from coarea.planning.lifting import Method
+from coarea.priors.keep import settled
 from coarea.sampling.checkpoint import open_checkpoint
 from coarea.sampling.draws import Draws
 from coarea.sampling.identity import fingerprints, hash_arrays
-from coarea.sampling.init import Init, read_init
 from coarea.sampling.remote import check_executor
 from coarea.sampling.run import run
 from coarea.sampling.strain import extended, strains, watched
@@ -31,7 +32,7 @@ _MANY_CHAINS = 256
 
 
 def sample(
-    model: Model,
+    model: Problem,
     *,
     draws: int = 1000,
     warmup: int = 1000,
@@ -121,7 +122,7 @@ def sample(
     more: Any = {"generate": True, "log_likelihood": log_likelihood, "watched": watched(model)}
     entropy: Any = seed_sequence(seed).entropy
     # It runs again only if the draws lie beyond the estimate of a prior.
-    sampled: Model | None = model
+    sampled: Problem | None = settled(model)
     while sampled is not None:
         result, keeper = Draws(model.program, chains, draws, thin, var_names, **more), None
         with ExitStack() as stack:
@@ -165,7 +166,7 @@ def sample(
     return trace
 
 
-def _interrupted(model: Model, draws: Draws) -> tuple["DataTree", list[str]]:
+def _interrupted(model: Problem, draws: Draws) -> tuple["DataTree", list[str]]:
     draws.attrs["incomplete"] = 1
     trace, wanted = build_trace(model, draws), draws.iterations // draws.thin
     length = trace["sample_stats"].sizes["draw"]

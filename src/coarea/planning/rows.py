@@ -4,8 +4,8 @@ import numpy as np
 
 from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.rank import involved_columns
-from coarea.reduction.cloud import Cloud
-from coarea.reduction.probe import Probe, are_defined
+from coarea.planning.cloud import Cloud
+from coarea.planning.probe import Probe, are_defined
 
 
 class RowSurvey:

@@ -14,8 +14,8 @@ from coarea.geometry.rank import Rows
 from coarea.model.constraint import Constraint
 from coarea.model.program import Values
 from coarea.model.traced import Traced
-from coarea.reduction.density import Density, join
-from coarea.reduction.surface import Surface
+from coarea.target.density import Density, join
+from coarea.target.surface import Surface
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, Measure, check_measure, state_constraint
@@ -17,11 +17,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
-    """A Bayesian model with equality constraints. It is immutable: methods return a new one.
-
-    Build one with `from_numpyro`, `from_pymc`, `from_stan` or `from_log_density`.
-    """
+class Problem:
+    """A model as plain data. The public `Model` adds the methods that need a sampler."""
 
     program: Program
     constraints: tuple[Constraint, ...] = ()
@@ -41,7 +38,7 @@ class Model:
         measure: Measure = "conditional",
         keep: str | Sequence[str] = (),
         name: str | None = None,
-    ) -> "Model":
+    ) -> Self:
         """Require a quantity to equal a value, exactly or nearly.
 
         Parameters
@@ -74,46 +71,7 @@ class Model:
         added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
         return self._with(self.constraints + added)
 
-    def set_prior(
-        self,
-        quantity: Quantity,
-        distribution: "Distribution",
-        *,
-        auxiliary: Quantity | Sequence[Quantity] | None = None,
-        pooling: float = 1.0,
-        name: str | None = None,
-        seed: int = 0,
-    ) -> "Model":
-        """Give a quantity a distribution under the prior, in place of the one that it has.
-
-        The prior is multiplied by the new density over the old, which leaves everything else as
-        it was, given the quantity. The old density is exact for a map with as many outputs as
-        inputs. Otherwise it is estimated now, for at most two outputs: see `Model.laws`.
-
-        Parameters
-        ----------
-        quantity
-            A name or a function of `p`.
-        distribution
-            A continuous NumPyro distribution that broadcasts to the quantity. Its support may be
-            narrower than the quantity's range.
-        auxiliary
-            A quantity, or a list of them, that makes the map square. The Jacobian of the padded
-            map then weights each level set, which for a flat prior leaves the auxiliaries flat.
-        pooling
-            Between 0 and 1. Below 1, the quantity's density is new^pooling × old^(1 - pooling),
-            as in Bayesian melding.
-        name
-            What messages and plots call it. The default is the quantity's name.
-        seed
-            For the estimate.
-        """
-        from coarea.priors.set_prior import set_prior
-
-        name = name or self.name_for(quantity, f"quantity_{len(self.laws) + 1}")
-        return set_prior(self, quantity, distribution, auxiliary, pooling, name, seed)
-
-    def prior(self) -> "Model":
+    def prior(self) -> Self:
         """The model without its likelihood. Constraints and factors stay."""
         for name in sorted(self.program.unclassified):
             raise ModelError(
@@ -123,19 +81,10 @@ class Model:
             )
         return replace(self, has_likelihood=False)
 
-    def with_measure(self, measure: Measure) -> "Model":
+    def with_measure(self, measure: Measure) -> Self:
         """The model with every constraint under this measure."""
         check_measure(measure, "every constraint")
         return self._with(tuple(replace(c, measure=measure) for c in self.constraints))
-
-    @property
-    def settled(self) -> "Model":
-        """The same, with an estimated term in place of a `keep` that has no closed form."""
-        if not any(constraint.keep for constraint in self.constraints):
-            return self
-        from coarea.priors.keep import settle_keep
-
-        return settle_keep(self)
 
     @cached_property
     def log_terms(self) -> Traced:
@@ -169,7 +118,7 @@ class Model:
             f"  derived: {listed(self.program.derived)}\n  constraints: {self.summary or 'none'}"
         ) + "".join(f"\n  prior set: {law}" for law in self.laws)
 
-    def _with(self, constraints: tuple[Constraint, ...]) -> "Model":
+    def _with(self, constraints: tuple[Constraint, ...]) -> Self:
         surface = [c for c in constraints if c.measure == "surface"]
         rows, size = sum(c.size for c in surface), self.program.layout.size
         if rows > size:
@@ -187,7 +136,7 @@ class Model:
 
 
 def require_model(model: object, caller: str) -> None:
-    if not isinstance(model, Model):
+    if not isinstance(model, Problem):
         package = type(model).__module__.partition(".")[0]
         owner = f"{package}'s " * (package != "builtins")
         raise ModelError(

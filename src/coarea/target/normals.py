@@ -11,7 +11,7 @@ from coarea.compilation import equations
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, state_constraint
 from coarea.model.linearity import is_affine
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Program
 
 
@@ -38,7 +38,7 @@ class NormalTerm:
         return state_constraint(program, self.gap_name, 0.0, scale, None, "conditional", (), label)
 
 
-def normal_terms(model: Model) -> list[NormalTerm]:
+def normal_terms(model: Problem) -> list[NormalTerm]:
     program = model.program
     # A parameter's own prior is no constraint, and `keep` is defined by the prior as written.
     names = program.run.types.normals.keys() - set(program.parameters)
@@ -50,7 +50,7 @@ def normal_terms(model: Model) -> list[NormalTerm]:
     return [term for term in terms if term.rows and term.coordinates]
 
 
-def restated(model: Model, terms: list[NormalTerm]) -> Model:
+def restated(model: Problem, terms: list[NormalTerm]) -> Problem:
     """The same law, with a constraint in place of each of these terms."""
     names = {term.name for term in terms}
     run = model.program.run.select(

@@ -14,7 +14,7 @@ from coarea.geometry.feasible import Linearise
 from coarea.geometry.jacobian import Colouring, linearise
 from coarea.geometry.sparse import Jacobians, SparseJacobians, check_size, dense_columns
 from coarea.model.sparsity import sparsity
-from coarea.reduction.density import Density
+from coarea.target.density import Density
 
 # With fewer rows, or fewer coordinates, no sparse method is faster than a dense one.
 _FEW = 32

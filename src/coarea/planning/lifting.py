@@ -14,7 +14,7 @@ from coarea.geometry.ordering import MAX_DENSE
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.sparse import Jacobians
 from coarea.model.constraint import Constraint
-from coarea.reduction.starts import Starts
+from coarea.planning.starts import Starts
 
 Method = Literal["auto", "manifold", "penalty"]
 

@@ -16,18 +16,18 @@ from coarea.geometry.gram import Dense
 from coarea.geometry.jacobian import linearise
 from coarea.geometry.rank import NoRankError, Rows, involved_columns, row_sizes
 from coarea.geometry.sparse import check_size, row_norms
-from coarea.model.model import Model
-from coarea.reduction.cloud import Cloud
-from coarea.reduction.density import Density
-from coarea.reduction.gaussian import GaussianBlock
-from coarea.reduction.improper import Mass
-from coarea.reduction.landscape import Landscape
-from coarea.reduction.laws import with_laws_exposed
-from coarea.reduction.lifting import Method, choose_lifted
-from coarea.reduction.solvers import choose_solver
-from coarea.reduction.starts import Starts, find_starts
-from coarea.reduction.surface import Surface, coupled_parameters
-from coarea.reduction.target import ReducedTarget
+from coarea.model.problem import Problem
+from coarea.planning.cloud import Cloud
+from coarea.planning.gaussian_block import GaussianBlock
+from coarea.planning.improper import Mass
+from coarea.planning.landscape import Landscape
+from coarea.planning.lifting import Method, choose_lifted
+from coarea.planning.solvers import choose_solver
+from coarea.planning.starts import Starts, find_starts
+from coarea.target.density import Density
+from coarea.target.surface import Surface, coupled_parameters
+from coarea.target.target import ReducedTarget
+from coarea.target.tied import with_laws_exposed
 
 _MAX_NEWTON_ROWS = 100
 _SWAMPED = 1e-9
@@ -37,7 +37,7 @@ _SWAMPED = 1e-9
 class Reduction:
     target: ReducedTarget
     starts: Starts
-    model: Model
+    model: Problem
     """As it was reduced, which may be with more coordinates and constraints."""
 
     @np.errstate(all="ignore")
@@ -97,13 +97,13 @@ class Reduction:
 
 @np.errstate(all="ignore")
 def reduce(
-    model: Model, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
+    model: Problem, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
 ) -> Reduction:
     """The target that is best to sample, once it is known to be proper.
 
     `init` holds coordinates to start from, with NaN for those that are left open.
     """
-    model = with_laws_exposed(model.settled)
+    model = with_laws_exposed(model)
     if init is not None:
         added = model.program.layout.size - init.shape[1]
         init = np.pad(init, [(0, 0), (0, added)], constant_values=np.nan)
@@ -130,7 +130,7 @@ def reduce(
 
 @np.errstate(all="ignore")
 def reduce_in_place(
-    model: Model,
+    model: Problem,
     method: Method,
     rng: np.random.Generator,
     init: np.ndarray | None = None,
@@ -147,13 +147,12 @@ def reduce_in_place(
     return Reduction(build_target(model, starts, method), starts, model)
 
 
-def centred(model: Model, rng: np.random.Generator) -> Model:
+def centred(model: Problem, rng: np.random.Generator) -> Problem:
     """In the same parameters, with a term in place of each `keep`."""
-    model = model.settled
     return GaussianBlock(model, rng).centred() if any(c.keep for c in model.constraints) else model
 
 
-def _stiffened(reduction: Reduction) -> Model | None:
+def _stiffened(reduction: Reduction) -> Problem | None:
     """With rigid rows for soft ones that depend on each other, if rounding would swamp them.
 
     No step could be retraced otherwise, and the change is below the projection's tolerance.
@@ -187,7 +186,7 @@ def _solve(
     return replace(reduction, target=replace(reduction.target, solved=block.constraints))
 
 
-def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
+def build_target(model: Problem, starts: Starts, method: Method) -> ReducedTarget:
     landscape = starts.landscape
     density, lifted = landscape.density, choose_lifted(starts, method)
     noisy = density.rows_where(list(lifted))
@@ -217,7 +216,7 @@ def build_target(model: Model, starts: Starts, method: Method) -> ReducedTarget:
     )
 
 
-def _surface(model: Model, starts: Starts, candidates: np.ndarray) -> Surface | None:
+def _surface(model: Problem, starts: Starts, candidates: np.ndarray) -> Surface | None:
     landscape, coupled = starts.landscape, coupled_parameters(model.program)
     density, rows = landscape.density, starts.choose_rows(candidates)
     if not rows.kept:

@@ -17,12 +17,12 @@ from coarea.errors import InfeasibleError, ModelError
 from coarea.geometry.frame import factor
 from coarea.geometry.jacobian import linearise
 from coarea.geometry.rank import Rows, choose_rows, involved_columns
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.traced import trace
-from coarea.reduction.cloud import fit_cloud
-from coarea.reduction.density import Density, join
-from coarea.reduction.probe import Probe
+from coarea.planning.cloud import fit_cloud
+from coarea.planning.probe import Probe
+from coarea.target.density import Density, join
 
 _NOISE, _TERM = "noise of the linear constraints", "prior given the linear constraints"
 _MAX_DENSE_BLOCK = 2000
@@ -57,7 +57,7 @@ class GaussianBlock:
     """Finds the block and checks that the closed form holds, or says why it does not."""
 
     def __init__(
-        self, model: Model, rng: np.random.Generator, given: set[str] | None = None
+        self, model: Problem, rng: np.random.Generator, given: set[str] | None = None
     ) -> None:
         """For the constraints with `keep`; or for all, with their tilt, if `given` is."""
         self._model, program = model, model.program
@@ -82,7 +82,7 @@ class GaussianBlock:
         self._n_noise = len(self._density.rows_where([c.is_soft for c in self.constraints]))
         self._rows = self._independent_rows(jacobians, scales)
 
-    def centred(self) -> Model:
+    def centred(self) -> Problem:
         """The same parameters, with the constraints' evidence given the kept ones divided out."""
         program = self._model.program
 
@@ -98,7 +98,7 @@ class GaussianBlock:
         plain = tuple(replace(c, keep=(), measure="conditional") for c in self.constraints)
         return replace(self._model, program=divided, constraints=self._others + plain)
 
-    def non_centred(self) -> Model:
+    def non_centred(self) -> Problem:
         """The block as a function of standard normals that meets the constraints by itself.
 
         It has no funnel and no level set: a draw from the unconstrained Gaussian is moved to

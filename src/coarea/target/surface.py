@@ -11,7 +11,7 @@ from coarea.geometry.frame import factor
 from coarea.geometry.gram import Dense, GramSolver, half_log_gram
 from coarea.geometry.rank import Rows
 from coarea.model.program import Program
-from coarea.reduction.density import Density, join
+from coarea.target.density import Density, join
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ from jax import Array
 
 from coarea.model.edits import with_run
 from coarea.model.law import Law
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.traced import Traced
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from numpyro.distributions.constraints import Constraint as Support
 
 
-def with_laws_exposed(model: Model) -> Model:
+def with_laws_exposed(model: Problem) -> Problem:
     """The new coordinates follow the model's own."""
     for law in model.laws:
         if law.log_weight is not None:
@@ -30,20 +30,23 @@ def with_laws_exposed(model: Model) -> Model:
     return replace(model, laws=()) if model.laws else model
 
 
+def is_bounded(support: "Support", shape: tuple[int, ...]) -> bool:
+    return not np.all([support(np.full(shape, x)) for x in (-1e300, 1e300)])
+
+
 def tied(
-    model: Model,
+    model: Problem,
     name: str,
     term: str,
     quantity: Traced,
     support: "Support",
     log_weight: Callable[[Array], Array],
-) -> Model:
+) -> Problem:
     """The model with `log_weight(quantity)` as this term, and the quantity within `support`."""
     from numpyro.distributions.transforms import biject_to
 
     program, shape, transform = model.program, quantity.types.shape, biject_to(support)
-    is_bounded = not np.all([support(np.full(shape, x)) for x in (-1e300, 1e300)])
-    coordinate = Parameter(f"value for the {term}", shape, True, bool(is_bounded))
+    coordinate = Parameter(f"value for the {term}", shape, True, is_bounded(support, shape))
 
     def run(free: Values) -> Evaluation:
         evaluation, own = program.run(free), coordinate.name

@@ -7,7 +7,7 @@ import numpy as np
 
 from coarea.errors import ModelError
 from coarea.geometry.sparse import Jacobians, matrices, typical
-from coarea.reduction.probe import Probe
+from coarea.planning.probe import Probe
 
 # Independent fits from dispersed points, so that they may settle in different modes.
 _FITS = 4

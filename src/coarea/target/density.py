@@ -10,7 +10,7 @@ from jax import Array
 
 from coarea.model.constraint import Constraint
 from coarea.model.linearity import is_affine
-from coarea.model.model import Model
+from coarea.model.problem import Problem
 from coarea.model.program import Layout, Values
 from coarea.model.traced import Traced, trace
 
@@ -24,7 +24,7 @@ class Density:
     constraints: tuple[Constraint, ...]
 
     @classmethod
-    def of(cls, model: Model) -> "Density":
+    def of(cls, model: Problem) -> "Density":
         program = model.program
         return cls(program.layout, program.values, model.log_terms, model.constraints)
 

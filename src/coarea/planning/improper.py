@@ -14,7 +14,7 @@ from coarea.geometry.feasible import descend
 from coarea.geometry.rank import Rows, half_log_dets, involved_columns
 from coarea.geometry.singular import Singularity, find_singularity
 from coarea.geometry.sparse import row_norms
-from coarea.reduction.starts import Starts
+from coarea.planning.starts import Starts
 
 # In log units: from 1e-13 to 1e-52 of a parameter's distance from its bound.
 _DEPTHS = np.array([30.0, 60.0, 90.0, 120.0])

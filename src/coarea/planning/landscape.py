@@ -8,10 +8,10 @@ import numpy as np
 from coarea.geometry.feasible import Descent, descend
 from coarea.geometry.rank import row_sizes
 from coarea.model.constraint import log_standard_normal
-from coarea.reduction.cloud import Cloud, fit_cloud
-from coarea.reduction.density import Density
-from coarea.reduction.probe import Probe, are_defined
-from coarea.reduction.rows import RowSurvey
+from coarea.planning.cloud import Cloud, fit_cloud
+from coarea.planning.probe import Probe, are_defined
+from coarea.planning.rows import RowSurvey
+from coarea.target.density import Density
 
 
 class Landscape:

@@ -9,8 +9,8 @@ from coarea.geometry.feasible import Descent, descend, equilibrate
 from coarea.geometry.rank import NoRankError, Rows, choose_rows
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import are_finite, chosen
-from coarea.reduction.cloud import refit_on_set
-from coarea.reduction.landscape import Landscape
+from coarea.planning.cloud import refit_on_set
+from coarea.planning.landscape import Landscape
 
 
 @dataclass(frozen=True)
