@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from coarea.errors import ModelError
+from coarea.frontends.angles import length_terms, model_of
 from coarea.frontends.supports import bijector, declare
 from coarea.model.indices import check_indices
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
@@ -79,7 +80,7 @@ def from_log_density(
             raise ModelError(
                 f"log_prior returns shape {terms['log_prior'].shape}: sum it to a scalar."
             )
-        return Evaluation(values, terms, {}, log_jacobians)
+        return Evaluation(values, terms | length_terms(layout, free), {}, log_jacobians)
 
     def unconstrain(values: Values) -> Values:
         return {name: bijector(name, support(name, values)).inv(values[name]) for name in shapes}
@@ -95,7 +96,7 @@ def from_log_density(
     likelihood = frozenset(densities) - {"log_prior"}
     traced = trace(run, layout.types, "the model")
     check_indices(traced, "the model")
-    return Model(Program(layout, tuple(derived), traced, unconstrain, likelihood))
+    return model_of(Program(layout, tuple(derived), traced, unconstrain, likelihood))
 
 
 def _call(function: Function, values: Values, what: str) -> Array:

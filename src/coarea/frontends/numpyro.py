@@ -25,6 +25,7 @@ from numpyro.infer.util import compute_log_probs
 from numpyro.primitives import Messenger
 
 from coarea.errors import ModelError
+from coarea.frontends.angles import length_terms, model_of
 from coarea.frontends.supports import bijector, declare
 from coarea.model.indices import check_indices
 from coarea.model.labels import Axis, align_together, axes, data_axes
@@ -81,7 +82,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
                 name: _bijector(sites[name]).log_abs_det_jacobian(x, sites[name]["value"])
                 for name, x in free.items()
             },
-            terms=terms,
+            terms=terms | length_terms(layout, free),
             subjects={
                 name: sites[name]["value"]
                 for name in terms
@@ -110,7 +111,7 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
         for name in traced.types.subjects
         if not traced.select(lambda run, name=name: run.subjects[name]).reads()  # type: ignore[misc]
     )
-    return Model(
+    return model_of(
         Program(
             layout, tuple(derived), traced, unconstrain, likelihood, dims, frozenset(proper), coords
         )

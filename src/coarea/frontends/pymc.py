@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from coarea.errors import CoareaError, ModelError
+from coarea.frontends.angles import Direction, declare_angle, length_terms, model_of
 from coarea.model.indices import check_indices
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import naming_errors, trace
@@ -30,26 +31,31 @@ def from_pymc(model: Any) -> Model:
     from coarea.frontends.pytensor import Graph
 
     with _GRAPHS, naming_errors(_WHAT):
-        source = _with_bijectors(model)
-        layout = Layout(_parameters(source))
-        forward = Graph(source.value_vars, dict(_evaluation(source)))
-        declared = [variable.type() for variable in source.free_RVs]
-        backward = Graph(declared, dict(_unconstrained(source, declared)))
+        layout = Layout(_parameters(model))
+        forward = Graph(model.value_vars, dict(_evaluation(model)))
+        declared = [variable.type() for variable in model.free_RVs]
+        backward = Graph(declared, dict(_unconstrained(model, declared)))
     names = [parameter.name for parameter in layout]
+    circle, circular = Direction(), [parameter.name for parameter in layout if parameter.radial]
 
     def run(free: Values) -> Evaluation:
-        parts = forward(*(free[name] for name in names))
+        # PyMC's own coordinate for an angle is the angle, which may wind round for ever.
+        angles = {name: circle(free[name]) for name in circular}
+        parts = forward(*((free | angles)[name] for name in names))
         normals = {
             name: tuple(jnp.broadcast_arrays(gap, parts["scales"][name].astype(float)))
             for name, gap in parts.get("gaps", {}).items()
         }
         jacobians = {name: jnp.zeros(()) for name in names} | parts.get("jacobians", {})
+        jacobians |= {x: circle.log_abs_det_jacobian(free[x], angles[x]) for x in circular}
         subjects = parts.get("subjects", {})
-        return Evaluation(parts["values"], parts["terms"], subjects, jacobians, normals)  # type: ignore[arg-type]
+        terms = parts["terms"] | length_terms(layout, free)
+        return Evaluation(parts["values"] | angles, terms, subjects, jacobians, normals)  # type: ignore[arg-type]
 
     def unconstrain(values: Values) -> Values:
         with _GRAPHS:
-            return backward(*(jnp.asarray(values[name]) for name in names))["free"]
+            free = backward(*(jnp.asarray(values[name]) for name in names))["free"]
+        return free | {name: circle.inv(free[name]) for name in circular}
 
     with _GRAPHS:
         traced = trace(run, layout.types, _WHAT)
@@ -68,7 +74,7 @@ def from_pymc(model: Any) -> Model:
         coords={dim: _labels(labels) for dim, labels in model.coords.items() if labels is not None},
         data=_constant_data(model),
     )
-    return Model(program)
+    return model_of(program)
 
 
 def _check(model: Any) -> None:
@@ -91,17 +97,6 @@ def _check(model: Any) -> None:
             )
 
 
-def _with_bijectors(model: Any) -> Any:
-    """PyMC lets an angle wind round for ever, which leaves its coordinate no proper density."""
-    from pymc.distributions.transforms import Interval
-    from pymc.logprob.transforms import CircularTransform
-    from pymc.model.transform.conditioning import change_value_transforms
-
-    angles = [x for x in model.free_RVs if type(model.rvs_to_transforms[x]) is CircularTransform]
-    bounded = dict.fromkeys(angles, Interval(-np.pi, np.pi))
-    return change_value_transforms(model, bounded) if angles else model
-
-
 def _parameters(model: Any) -> Iterator[Parameter]:
     from pymc.distributions import transforms
 
@@ -113,7 +108,10 @@ def _parameters(model: Any) -> Iterator[Parameter]:
         is_linear = isinstance(transform, transforms.ZeroSumTransform | None)
         is_elementwise = transform is None or isinstance(transform, _elementwise_transforms())
         shape = tuple(map(int, shapes[value.name]))
-        yield Parameter(variable.name, shape, is_elementwise, bounded=not is_linear)
+        if isinstance(transform, transforms.CircularTransform):
+            yield declare_angle(variable.name, shape)
+        else:
+            yield Parameter(variable.name, shape, is_elementwise, bounded=not is_linear)
 
 
 def _elementwise_transforms() -> tuple[type, ...]:

@@ -10,6 +10,7 @@ from numpyro.distributions.transforms import (
 )
 
 from coarea.errors import ModelError
+from coarea.frontends.angles import Direction, declare_angle
 from coarea.model.program import Parameter
 
 
@@ -24,6 +25,8 @@ def bijector(name: str, support: constraints.Constraint) -> Transform:
             f"The parameter {name!r} is discrete, and coarea samples continuous parameters only. "
             "Sum it out of the density, or observe it."
         )
+    if _is_circular(support):
+        return Direction()
     try:
         return biject_to(support)
     except NotImplementedError:
@@ -35,10 +38,18 @@ def bijector(name: str, support: constraints.Constraint) -> Transform:
 
 def declare(name: str, support: constraints.Constraint, shape: tuple[int, ...]) -> Parameter:
     transform = bijector(name, support)
-    if len(shape) < transform.codomain.event_dim:
+    if len(shape) < support.event_dim:
         raise ModelError(f"The shape {shape} of {name!r} has too few dimensions for {support}.")
+    if isinstance(transform, Direction):
+        return declare_angle(name, shape)
     free_shape = tuple(transform.inverse_shape(shape))
     while isinstance(transform, IndependentTransform):
         transform = transform.base_transform
     is_linear = isinstance(transform, IdentityTransform | ZeroSumTransform)
     return Parameter(name, free_shape, transform.codomain.event_dim == 0, bounded=not is_linear)
+
+
+def _is_circular(support: constraints.Constraint) -> bool:
+    if isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return isinstance(support, type(constraints.circular))
