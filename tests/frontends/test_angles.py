@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pymc as pm
 import pytest
 from numpyro.distributions import constraints
+from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import coarea
@@ -27,7 +28,7 @@ def with_numpyro(loc, concentration):
 
 def with_pymc(loc, concentration):
     with pm.Model() as model:
-        pm.VonMises("a", loc, concentration, shape=np.size(loc), initval=np.zeros(np.size(loc)))
+        pm.VonMises("a", np.atleast_1d(loc), np.array(concentration), initval=np.zeros(1))
     return coarea.from_pymc(model)
 
 
@@ -39,14 +40,24 @@ def with_jax(loc, concentration):
     )
 
 
-@pytest.mark.parametrize("build", [with_numpyro, with_pymc, with_jax])
-def test_the_density_along_each_ray_sums_to_that_of_its_angle(build):
-    model = build(3.0, 5.0)
+def with_reparam(loc, concentration):
+    def model():
+        with numpyro.handlers.reparam(config={"a": CircularReparam()}):
+            numpyro.sample("a", dist.VonMises(np.atleast_1d(loc), concentration))
+
+    return coarea.from_numpyro(model)
+
+
+@pytest.mark.parametrize("build", [with_numpyro, with_reparam, with_pymc, with_jax])
+@pytest.mark.parametrize("concentration", [5.0, 1e6])
+def test_the_density_along_each_ray_sums_to_that_of_its_angle(build, concentration):
+    model = build(3.141, concentration)
+    (name,) = model.program.parameters
     lengths, angles = np.linspace(0.01, 3, 300), np.array([0.5, 3.14, -3.14])
-    rays = np.array([model.program.unconstrain({"a": np.array([x])})["a"][0] for x in angles])
+    rays = np.array([model.program.unconstrain({name: np.array([x])})[name][0] for x in angles])
     log_density = jax.jit(jax.vmap(jax.vmap(Density.of(model).log_unconstrained)))
     masses = 0.01 * np.exp(log_density(rays[:, None] * lengths[:, None])) @ lengths
-    np.testing.assert_allclose(masses, stats.vonmises(5.0, 3.0).pdf(angles))
+    np.testing.assert_allclose(masses, stats.vonmises(concentration, 3.141).pdf(angles))
 
 
 def test_a_soft_constraint_on_an_angle_reaches_across_pi():

@@ -1,12 +1,15 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.reparam import LocScaleReparam
-from numpyro.infer.util import potential_energy
+from numpyro.infer.util import constrain_fn, potential_energy
+from scipy import stats
 
 import coarea
 from coarea import ModelError
@@ -34,11 +37,80 @@ def zoo():
     scan(step, top, None, length=3)
 
 
-def test_the_density_is_numpyros_own():
-    density = Density.of(coarea.from_numpyro(zoo))
-    point = np.random.default_rng(0).standard_normal(density.layout.size)
-    expected = -potential_energy(zoo, (), {}, density.layout.unravel(jnp.asarray(point)))
-    assert density.log_unconstrained(point) == pytest.approx(float(expected))
+def test_the_density_and_the_values_are_numpyros_own():
+    model = coarea.from_numpyro(zoo)
+    density, layout = Density.of(model), model.program.layout
+
+    @jax.jit
+    def both(point):
+        free, values = layout.unravel(point), density.values(point)
+        ours = (
+            density.log_unconstrained(point),
+            values,
+            model.program.unconstrain({name: values[name] for name in free}),
+        )
+        theirs = -potential_energy(zoo, (), {}, free), constrain_fn(zoo, (), {}, free, True), free
+        return ours, theirs
+
+    jax.tree.map(
+        np.testing.assert_allclose, *both(np.random.default_rng(0).normal(size=layout.size))
+    )
+
+
+@pytest.mark.filterwarnings("ignore:scan")
+def test_a_reverse_scan_is_stacked_as_numpyro_stacks_it():
+    def model():
+        def step(last, top):
+            level = numpyro.sample("level", dist.Uniform(top - 1, top + last))
+            return 0.01 * level, None
+
+        scan(step, 0.0, np.array([1.0, 11.0, 21.0]), reverse=True)
+
+    built = coarea.from_numpyro(model)
+    point = np.array([0.3, -1.0, 0.5])
+    values = Density.of(built).values(point)
+    drawn = handlers.trace(handlers.seed(model, 0)).get_trace()["level"]["value"]
+    np.testing.assert_allclose(values["level"], drawn, atol=1.3)
+    np.testing.assert_allclose(built.program.unconstrain(values)["level"], point)
+
+
+@pytest.mark.parametrize("kind", [dist.Normal, dist.LogNormal])
+def test_an_obs_mask_leaves_a_proper_density(kind):
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        with numpyro.plate("rows", 2):
+            y, is_seen = np.array([2.0, np.nan]), np.array([True, False])
+            numpyro.sample("y", kind(mu), obs=y, obs_mask=is_seen)
+
+    height = jax.jit(Density.of(coarea.from_numpyro(model)).log_unconstrained)
+    mu, unused, missing = point = np.array([0.3, -1.2, 0.8])
+    exact = stats.norm.logpdf([mu, unused, missing - mu]).sum() + kind(mu).log_prob(2.0)
+    assert height(point) == pytest.approx(exact)
+
+
+def test_a_key_is_the_one_that_numpyros_samplers_give():
+    def model():
+        shift = numpyro.param("shift", jax.random.normal)
+        numpyro.sample("x", dist.Normal(shift + jax.random.uniform(numpyro.prng_key())))
+
+    key = jax.random.key(0)
+    exact = stats.norm.logpdf(jax.random.normal(key) + jax.random.uniform(key))
+    height = jax.jit(Density.of(coarea.from_numpyro(model)).log_unconstrained)
+    assert height(np.zeros(1)) == pytest.approx(exact)
+
+
+@pytest.mark.parametrize(
+    ("handler", "weight"), [(handlers.scale(scale=2.0), 2), (handlers.mask(mask=False), 0)]
+)
+def test_a_weight_on_a_bounded_site_spares_its_jacobian_and_says_so(handler, weight):
+    def model(prior):
+        with handler:
+            numpyro.sample("x", prior)
+
+    coarea.from_numpyro(model, dist.Normal())
+    with pytest.warns(coarea.SamplingWarning, match="'x', whose support is bounded"):
+        density = Density.of(coarea.from_numpyro(model, dist.Exponential()))
+    assert jax.jit(density.log_unconstrained)(np.ones(1)) == pytest.approx(1 - weight * np.e)
 
 
 def test_order_statistics_given_their_sum():

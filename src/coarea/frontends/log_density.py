@@ -10,9 +10,8 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from coarea.errors import ModelError
-from coarea.frontends.angles import length_terms, model_of
-from coarea.frontends.supports import bijector, declare
-from coarea.model.indices import check_indices
+from coarea.frontends.angles import model_of
+from coarea.frontends.supports import bijector, declare, trace_model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.quantity import Lookup, evaluate_quantity, unknown_name
 from coarea.model.traced import naming_errors, trace
@@ -80,7 +79,7 @@ def from_log_density(
             raise ModelError(
                 f"log_prior returns shape {terms['log_prior'].shape}: sum it to a scalar."
             )
-        return Evaluation(values, terms | length_terms(layout, free), {}, log_jacobians)
+        return Evaluation(values, terms, {}, log_jacobians)
 
     def unconstrain(values: Values) -> Values:
         return {name: bijector(name, support(name, values)).inv(values[name]) for name in shapes}
@@ -94,8 +93,7 @@ def from_log_density(
     )
     layout = Layout(parameters)
     likelihood = frozenset(densities) - {"log_prior"}
-    traced = trace(run, layout.types, "the model")
-    check_indices(traced, "the model")
+    traced = trace_model(run, layout, "the model")
     return model_of(Program(layout, tuple(derived), traced, unconstrain, likelihood))
 
 

@@ -1,5 +1,6 @@
 """Models written in NumPyro."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -9,31 +10,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from jax import Array
+from jax.scipy.stats import norm
 from numpyro import handlers
-from numpyro.distributions import (
-    ExpandedDistribution,
-    ImproperUniform,
-    Independent,
-    MaskedDistribution,
-    Normal,
-    Unit,
-    constraints,
-)
+from numpyro.distributions import ImproperUniform, MaskedDistribution, Unit, constraints
 from numpyro.distributions.transforms import Transform
 from numpyro.infer.util import compute_log_probs
-from numpyro.primitives import Messenger
 
-from coarea.errors import ModelError
-from coarea.frontends.angles import length_terms, model_of
-from coarea.frontends.supports import bijector, declare
-from coarea.model.indices import check_indices
-from coarea.model.labels import Axis, align_together, axes, data_axes
+from coarea.errors import ModelError, SamplingWarning
+from coarea.frontends.angles import model_of
+from coarea.frontends.numpyro_sites import (
+    Prepare,
+    Site,
+    Substitute,
+    as_data,
+    is_latent,
+    is_list_of_floats,
+    mask_of,
+    normal,
+    point_mass,
+    shape_of,
+    wraps,
+)
+from coarea.frontends.observations import constrained, residual_name
+from coarea.frontends.supports import bijector, declare, trace_model
+from coarea.model.labels import Axis, align_together, data_axes
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
 from coarea.public import Model
 
-Site = dict[str, Any]
 # NumPyro has one stack of handlers for all threads.
 _HANDLERS = RLock()
 
@@ -48,168 +54,169 @@ def from_numpyro(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
     what = f"the NumPyro model {getattr(fn, '__name__', fn)!r}"
     if not callable(fn):
         raise ModelError(f"`from_numpyro` takes a model function, not {fn!r}.")
-    given, structure = jax.tree.flatten((args, OrderedDict(kwargs)), is_leaf=_is_list_of_floats)
+    given, structure = jax.tree.flatten((args, OrderedDict(kwargs)), is_leaf=is_list_of_floats)
     given = align_together(given)
-    data = list(map(_as_data, given))
+    data = list(map(as_data, given))
     args, kwargs = jax.tree.unflatten(structure, data)
-    model = _CheckSites(partial(fn, *args, **kwargs), dict(zip(map(id, data), given, strict=True)))
-
-    parameters: list[Parameter] = []
-    derived: list[str] = []
-    proper: list[str] = []
-    dims: dict[str, tuple[str, ...]] = {}
-    coords: dict[str, np.ndarray] = {}
-
-    def discover(_: None) -> None:
-        sites = handlers.trace(handlers.substitute(model, substitute_fn=_placeholder)).get_trace()
-        for name, site in sites.items():
-            if _is_latent(site):
-                parameters.append(_declare(site))
-                if site["scale"] is None and not _wraps(site, ImproperUniform | MaskedDistribution):
-                    proper.append(name)
-            elif site["type"] == "deterministic":
-                derived.append(name)
-            if site["type"] in ("sample", "deterministic"):
-                dims[name] = _dims(site)
-        coords.update(_coords(sites, dims, [axis for x in given for axis in data_axes(x)]))
-
-    def run(free: Values) -> Evaluation:
-        substituted = handlers.substitute(model, substitute_fn=partial(_constrain, free))
-        terms, sites = compute_log_probs(substituted, (), {}, {}, sum_log_prob=False)
-        return Evaluation(
-            values={name: jnp.asarray(sites[name]["value"]) for name in [*free, *derived]},
-            log_jacobians={
-                name: _bijector(sites[name]).log_abs_det_jacobian(x, sites[name]["value"])
-                for name, x in free.items()
-            },
-            terms=terms | length_terms(layout, free),
-            subjects={
-                name: sites[name]["value"]
-                for name in terms
-                if name not in free and not _wraps(sites[name], Unit)
-            },
-            normals={
-                name: pair for name in terms if name not in free and (pair := _normal(sites[name]))
-            },
+    labelled = dict(zip(map(id, data), given, strict=True))
+    source = _Source(Prepare(partial(fn, *args, **kwargs), labelled))
+    with _HANDLERS:
+        trace(lambda _: source.discover([axis for x in given for axis in data_axes(x)]), None, what)
+        layout = Layout(source.parameters)
+        if not layout.size:
+            raise ModelError(f"There is nothing to sample: {what} has no unobserved sample site.")
+        traced = trace_model(source.run, layout, what)
+    if names := [repr(p.name) for p in layout if p.bounded and p.name in source.weighted]:
+        warnings.warn(
+            f"`handlers.scale` or `handlers.mask` applies to {', '.join(names)}, whose support is "
+            "bounded. coarea scales or masks the density as written. NumPyro's samplers do so to "
+            "the Jacobian of their bijector too, so their draws will differ. To have both agree, "
+            "use the distribution's own `mask`, and a `factor` in place of a scale.",
+            SamplingWarning,
+            stacklevel=2,
         )
-
-    def unconstrain(values: Values) -> Values:
-        with _HANDLERS:
-            sites = handlers.trace(handlers.substitute(model, values)).get_trace()
-        return {name: _bijector(sites[name]).inv(value) for name, value in values.items()}
-
-    with _HANDLERS:
-        trace(discover, None, what)
-    layout = Layout(parameters)
-    if not layout.size:
-        raise ModelError(f"There is nothing to sample: {what} has no unobserved sample site.")
-    with _HANDLERS:
-        traced = trace(run, layout.types, what)
-    check_indices(traced, what)
     likelihood = frozenset(
         name
         for name in traced.types.subjects
         if not traced.select(lambda run, name=name: run.subjects[name]).reads()  # type: ignore[misc]
     )
-    return model_of(
-        Program(
-            layout, tuple(derived), traced, unconstrain, likelihood, dims, frozenset(proper), coords
+    program = Program(
+        layout,
+        (*source.derived, *map(residual_name, source.equations)),
+        traced,
+        source.unconstrain,
+        likelihood,
+        source.dims,
+        frozenset(source.proper),
+        source.coords,
+    )
+    return constrained(model_of(program), source.equations)
+
+
+class _Source:
+    """A NumPyro model, and what one run of it has shown of its sites."""
+
+    def __init__(self, model: Callable[[], Any]) -> None:
+        self._model = model
+        self._angles: set[str] = set()
+        self.parameters: list[Parameter] = []
+        self.derived: list[str] = []
+        self.proper: list[str] = []
+        self.equations: list[str] = []
+        """The sites that observe a deterministic quantity."""
+        self.weighted: set[str] = set()
+        """The latent sites that a handler scales or masks."""
+        self.dims: dict[str, tuple[str, ...]] = {}
+        self.coords: dict[str, np.ndarray] = {}
+
+    def discover(self, given: list[Axis]) -> None:
+        sites = handlers.trace(Substitute(self._model, self._placeholder)).get_trace()
+        for name, site in sites.items():
+            if is_latent(site):
+                if _is_unwrapped_angle(site, sites):
+                    self._angles.add(name)
+                self.parameters.append(self._declare(site))
+                if site["scale"] is None and not wraps(site, ImproperUniform | MaskedDistribution):
+                    self.proper.append(name)
+                if _is_imputed(site, sites):
+                    self.weighted.discard(name)
+                if not _is_one(site["scale"]):
+                    self.weighted.add(name)
+            elif site["type"] == "deterministic" or not site.get("is_observed", True):
+                self.derived.append(name)
+            if "residual" in site:
+                self.equations.append(name)
+            if site["type"] in ("sample", "deterministic"):
+                self.dims[name] = _dims(site)
+        self.coords = _coords(sites, self.dims, given)
+
+    def run(self, free: Values) -> Evaluation:
+        def constrain(site: Site, pick: Any) -> Array:
+            transform = self._bijector(site)
+            return transform(pick(free[site["name"]], len(transform.inverse_shape(shape_of(site)))))
+
+        terms, sites = compute_log_probs(
+            Substitute(self._model, constrain), (), {}, {}, sum_log_prob=False
         )
-    )
+        values = {name: jnp.asarray(sites[name]["value"]) for name in [*free, *self.derived]}
+        values |= {residual_name(name): sites[name]["residual"] for name in self.equations}
+        log_jacobians = {}
+        for name, x in free.items():
+            site, transform = sites[name], self._bijector(sites[name])
+            log_jacobians[name] = transform.log_abs_det_jacobian(x, site["value"])
+            if (
+                "_scan_current_index" in site["infer"]
+                and site["fn"].support is not constraints.real
+            ):
+                # A scan returns its values without the marks of their distances from the bounds.
+                scale = 1.0 if site["scale"] is None else site["scale"]
+                terms[name] = scale * site["fn"].log_prob(transform(x))
+            if _is_imputed(site, sites):
+                terms[name], log_jacobians[name] = _fill(site, x, terms[name], log_jacobians[name])
+        stated = {name: sites[name] for name in terms if name not in values}
+        for name in terms.keys() & self.equations:
+            terms[name] = jnp.asarray(point_mass(stated.pop(name)).log_density, float)  # type: ignore[union-attr]
+        subjects = {name: site["value"] for name, site in stated.items() if not wraps(site, Unit)}
+        normals = {name: pair for name, site in stated.items() if (pair := normal(site))}
+        return Evaluation(values, terms, subjects, log_jacobians, normals)
+
+    def unconstrain(self, values: Values) -> Values:
+        def given(site: Site, pick: Any) -> Array:
+            return pick(values[site["name"]], len(shape_of(site)))
+
+        with _HANDLERS:
+            sites = handlers.trace(Substitute(self._model, given)).get_trace()
+        return {name: self._bijector(sites[name]).inv(value) for name, value in values.items()}
+
+    def _placeholder(self, site: Site, _: Any) -> Array:
+        name, support = site["name"], site["fn"].support
+        if not _is_one(numpyro.get_mask()):
+            self.weighted.add(name)
+        return bijector(name, support)(jnp.ones(declare(name, support, shape_of(site)).free_shape))
+
+    def _support(self, site: Site) -> constraints.Constraint:
+        return constraints.circular if site["name"] in self._angles else site["fn"].support
+
+    def _bijector(self, site: Site) -> Transform:
+        return bijector(site["name"], self._support(site))
+
+    def _declare(self, site: Site) -> Parameter:
+        support = self._support(site)
+        parameter = declare(site["name"], support, jnp.shape(site["value"]))
+        # Within a scan, the bounds of one element may depend on the elements before it.
+        if "_scan_current_index" in site["infer"] and support is not constraints.real:
+            return parameter._replace(elementwise=False)
+        return parameter
 
 
-class _CheckSites(Messenger):
-    def __init__(self, fn: Callable[..., Any], labelled: dict[int, Any]) -> None:
-        """`labelled` holds each argument as it was given, by the `id` of what `fn` receives."""
-        super().__init__(fn)
-        self._labelled = labelled
-
-    def process_message(self, site: Site) -> None:
-        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ModelError(
-                f"The plate {site['name']!r} subsamples, but exact sampling needs all the data: "
-                "remove `subsample_size`."
-            )
-        if site["type"] == "sample" and site["is_observed"]:
-            site["axes"] = axes(self._labelled.get(id(site["value"]), site["value"]))
-            # Some supports cannot compare NumPy data with bounds that are parameters.
-            site["value"] = jnp.asarray(_as_data(site["value"]))
+def _is_one(weight: Any) -> bool:
+    """Whether a scale or a mask is known to change nothing."""
+    is_known = not isinstance(weight, jax.core.Tracer)
+    return weight is None or (is_known and bool(np.all(np.equal(weight, 1))))
 
 
-def _is_list_of_floats(argument: Any) -> bool:
-    """Lists of integers stay lists: they may be sizes, for which `+` means joining."""
-    if not isinstance(argument, list):
-        return False
-    leaves = jax.tree.leaves(argument)
-    return all(isinstance(x, int | float) for x in leaves) and any(
-        isinstance(x, float) for x in leaves
-    )
+def _is_unwrapped_angle(site: Site, sites: dict[str, Site]) -> bool:
+    """`CircularReparam` lets an angle wind round for ever, which leaves it no proper density."""
+    angle, _, suffix = site["name"].rpartition("_")
+    has_parts = suffix == "unwrapped" and {angle, f"{angle}_factor"} <= sites.keys()
+    return has_parts and wraps(site, ImproperUniform)
 
 
-def _as_data(argument: Any) -> Any:
-    is_labelled_array = hasattr(argument, "to_numpy") and hasattr(argument, "dtype")
-    if is_labelled_array or _is_list_of_floats(argument):
-        argument = np.asarray(argument)
-    if isinstance(argument, np.ndarray | Array) and argument.dtype == np.float32:
-        return argument.astype(np.float64)
-    return argument
+def _is_imputed(site: Site, sites: dict[str, Site]) -> bool:
+    """Whether it is the latent half of a site with an `obs_mask`."""
+    whole, _, suffix = site["name"].rpartition("_")
+    return suffix == "unobserved" and {whole, f"{whole}_observed"} <= sites.keys()
 
 
-def _is_latent(site: Site) -> bool:
-    return site["type"] == "sample" and not site["is_observed"]
+def _fill(site: Site, free: Array, term: Array, log_jacobian: Array) -> tuple[Array, Array]:
+    """Make standard normal the coordinates that stand where data are, which nothing reads.
 
-
-def _wraps(site: Site, kind: Any) -> bool:
-    distribution = site["fn"]
-    while hasattr(distribution, "base_dist") and not isinstance(distribution, kind):
-        distribution = distribution.base_dist
-    return isinstance(distribution, kind)
-
-
-def _normal(site: Site) -> tuple[Array, Array] | None:
-    """The gap and the scale of a site whose term is a normal log density."""
-    distribution = site["fn"]
-    while isinstance(distribution, ExpandedDistribution | Independent):
-        distribution = distribution.base_dist
-    if type(distribution) is not Normal or site["scale"] is not None:
-        return None
-    shape = jnp.broadcast_shapes(site["fn"].shape(), jnp.shape(site["value"]))
-    gap, scale = distribution.loc - site["value"], jnp.asarray(distribution.scale, float)
-    return jnp.broadcast_to(gap, shape), jnp.broadcast_to(scale, shape)
-
-
-def _shape(site: Site) -> tuple[int, ...]:
-    return site["fn"].shape(site["kwargs"].get("sample_shape", ()))
-
-
-def _placeholder(site: Site) -> Array | None:
-    if not _is_latent(site):
-        return None
-    name, support = site["name"], site["fn"].support
-    return bijector(name, support)(jnp.zeros(declare(name, support, _shape(site)).free_shape))
-
-
-def _declare(site: Site) -> Parameter:
-    support = site["fn"].support
-    parameter = declare(site["name"], support, jnp.shape(site["value"]))
-    # Within a scan, the bounds of one element may depend on the elements before it.
-    if "_scan_current_index" in site["infer"] and support is not constraints.real:
-        return parameter._replace(elementwise=False)
-    return parameter
-
-
-def _constrain(free: Values, site: Site) -> Array | None:
-    name = site["name"]
-    if site["type"] != "sample" or name not in free:
-        return None
-    transform, coordinates = _bijector(site), free[name]
-    if coordinates.ndim > len(transform.inverse_shape(_shape(site))):
-        coordinates = coordinates[site["infer"]["_scan_current_index"]]
-    return transform(coordinates)
-
-
-def _bijector(site: Site) -> Transform:
-    return bijector(site["name"], site["fn"].support)
+    NumPyro leaves them flat, and lets them wander.
+    """
+    is_missing = jnp.broadcast_to(mask_of(site), term.shape)
+    filler = norm.logpdf(free).reshape(*term.shape, -1).sum(axis=-1)
+    log_jacobian = jnp.reshape(log_jacobian, (*term.shape, -1)).sum(axis=-1)
+    return jnp.where(is_missing, term, filler), jnp.where(is_missing, log_jacobian, 0.0)
 
 
 def _dims(site: Site) -> tuple[str, ...]:

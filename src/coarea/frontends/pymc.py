@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from coarea.errors import CoareaError, ModelError
-from coarea.frontends.angles import Direction, declare_angle, length_terms, model_of
-from coarea.model.indices import check_indices
+from coarea.frontends.angles import Direction, declare_angle, model_of
+from coarea.frontends.observations import constrained, residual_name
+from coarea.frontends.supports import trace_model
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
-from coarea.model.traced import naming_errors, trace
+from coarea.model.traced import naming_errors
 from coarea.public import Model
 
 _WHAT = "the PyMC model"
@@ -28,11 +29,16 @@ def from_pymc(model: Any) -> Model:
     variables the likelihood. `Potential`s are prior. Dims and coords label the trace.
     """
     _check(model)
+    from coarea.frontends.pymc_agreement import check_agreement, is_unusual
+    from coarea.frontends.pymc_transforms import marking
     from coarea.frontends.pytensor import Graph
 
     with _GRAPHS, naming_errors(_WHAT):
         layout = Layout(_parameters(model))
-        forward = Graph(model.value_vars, dict(_evaluation(model)))
+        equations, transforms = _equations(model), model.rvs_to_transforms
+        marked = {x: marking(x, transforms[x]) for x in model.free_RVs}
+        shapes = [parameter.free_shape[: -parameter.radial or None] for parameter in layout]
+        forward = Graph(model.value_vars, dict(_evaluation(model, equations, marked)), shapes)
         declared = [variable.type() for variable in model.free_RVs]
         backward = Graph(declared, dict(_unconstrained(model, declared)))
     names = [parameter.name for parameter in layout]
@@ -49,8 +55,7 @@ def from_pymc(model: Any) -> Model:
         jacobians = {name: jnp.zeros(()) for name in names} | parts.get("jacobians", {})
         jacobians |= {x: circle.log_abs_det_jacobian(free[x], angles[x]) for x in circular}
         subjects = parts.get("subjects", {})
-        terms = parts["terms"] | length_terms(layout, free)
-        return Evaluation(parts["values"] | angles, terms, subjects, jacobians, normals)  # type: ignore[arg-type]
+        return Evaluation(parts["values"] | angles, parts["terms"], subjects, jacobians, normals)  # type: ignore[arg-type]
 
     def unconstrain(values: Values) -> Values:
         with _GRAPHS:
@@ -58,14 +63,14 @@ def from_pymc(model: Any) -> Model:
         return free | {name: circle.inv(free[name]) for name in circular}
 
     with _GRAPHS:
-        traced = trace(run, layout.types, _WHAT)
-    check_indices(traced, _WHAT)
+        traced = trace_model(run, layout, _WHAT, may_drop=False)
+    observed = [variable.name for variable in equations]
     program = Program(
         layout,
-        tuple(variable.name for variable in model.deterministics),
+        (*(x.name for x in model.deterministics), *observed, *map(residual_name, observed)),
         traced,
         unconstrain,
-        likelihood=frozenset(variable.name for variable in model.observed_RVs),
+        likelihood=frozenset(x.name for x in model.observed_RVs if x not in equations),
         dims={
             name: tuple(dim or f"{name}_dim_{axis}" for axis, dim in enumerate(dims))
             for name, dims in model.named_vars_to_dims.items()
@@ -74,7 +79,12 @@ def from_pymc(model: Any) -> Model:
         coords={dim: _labels(labels) for dim, labels in model.coords.items() if labels is not None},
         data=_constant_data(model),
     )
-    return model_of(program)
+    with _GRAPHS:
+        if is_unusual(model):
+            outputs = _evaluation(model, equations, transforms)
+            compared = {key: x for key, x in outputs if key[0] in ("terms", "values")}
+            check_agreement(program, model.value_vars, compared)
+    return constrained(model_of(program), observed)
 
 
 def _check(model: Any) -> None:
@@ -94,6 +104,11 @@ def _check(model: Any) -> None:
             raise ModelError(
                 f"The parameter {variable.name!r} is discrete, and coarea samples continuous "
                 "parameters only. Sum it out of the density, or observe it."
+            )
+        if isinstance(variable.owner.op, pymc.DiracDelta):
+            raise ModelError(
+                f"The `DiracDelta` {variable.name!r} has no density. Make it a `pm.Deterministic`, "
+                f"and to fix its value write `.constrain({variable.name!r}, value)` on the model."
             )
 
 
@@ -121,27 +136,63 @@ def _elementwise_transforms() -> tuple[type, ...]:
     return IntervalTransform, LogExpM1, LogOddsTransform, LogTransform
 
 
-def _evaluation(model: Any) -> Outputs:
+def _equations(model: Any) -> dict[Any, Any]:
+    """The observed variables that have no randomness of their own, each with what it equals."""
+    import pymc
+    from pytensor.graph.traversal import ancestors
+    from pytensor.tensor.random.type import RandomType
+
+    found = {}
+    for variable in model.observed_RVs:
+        others = [x for x in model.basic_RVs if x is not variable]
+        if isinstance(variable.owner.op, pymc.DiracDelta):
+            found[variable] = variable.owner.op.dist_params(variable.owner)[0]
+        elif not _is_distribution(variable) and not any(
+            isinstance(x.type, RandomType) for x in ancestors([variable], others)
+        ):
+            found[variable] = variable
+    return found
+
+
+def _is_distribution(variable: Any) -> bool:
+    from pymc.logprob.abstract import MeasurableOp
+
+    return isinstance(variable.owner.op, MeasurableOp)
+
+
+def _evaluation(model: Any, equations: dict[Any, Any], transforms: dict[Any, Any]) -> Outputs:
     """In terms of the unconstrained values."""
-    parts = dict(_parts(model))
-    yield from zip(parts, model.replace_rvs_by_values(list(parts.values())), strict=True)
-    stated = [*model.free_RVs, *model.observed_RVs, *model.potentials]
-    terms = model.logp(stated, jacobian=False, sum=False)
+    from pymc.logprob.basic import transformed_conditional_logp
+    from pymc.logprob.utils import replace_rvs_by_values
+
+    stated = [x for x in (*model.free_RVs, *model.observed_RVs) if x not in equations]
+    # A `DiracDelta` stands for its data in what follows it, and an expression for itself.
+    values = {x: value for x, value in model.rvs_to_values.items() if equations.get(x) is not x}
+    given = {"rvs_to_values": values, "rvs_to_transforms": {x: transforms.get(x) for x in values}}
+    parts = dict(_parts(model, equations, transforms))
+    yield from zip(parts, replace_rvs_by_values(list(parts.values()), **given), strict=True)
+    terms = transformed_conditional_logp(stated, jacobian=False, **given)
     yield from zip((("terms", x.name) for x in stated), terms, strict=True)
 
 
-def _parts(model: Any) -> Outputs:
+def _parts(model: Any, equations: dict[Any, Any], transforms: dict[Any, Any]) -> Outputs:
     """In terms of the random variables."""
     import pymc
 
     for variable in (*model.free_RVs, *model.deterministics):
         yield ("values", variable.name), variable
+    for potential in model.potentials:
+        yield ("terms", potential.name), potential
     for variable in model.free_RVs:
-        if transform := model.rvs_to_transforms[variable]:
+        if transform := transforms[variable]:
             jacobian = transform.log_jac_det(model.rvs_to_values[variable], *variable.owner.inputs)
             yield ("jacobians", variable.name), jacobian
     for variable in model.observed_RVs:
         data, node = model.rvs_to_values[variable], variable.owner
+        if variable in equations:
+            yield ("values", variable.name), equations[variable]
+            yield ("values", residual_name(variable.name)), equations[variable] - data
+            continue
         yield ("subjects", variable.name), data
         if isinstance(node.op, pymc.Normal):
             mean, scale = node.op.dist_params(node)

@@ -1,20 +1,26 @@
-"""Bijectors for the supports that parameters are declared on."""
+"""The supports that parameters are declared on, and the tracing of a model over them."""
+
+from collections.abc import Callable
 
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import (
     IdentityTransform,
-    IndependentTransform,
     Transform,
     ZeroSumTransform,
     biject_to,
 )
 
 from coarea.errors import ModelError
-from coarea.frontends.angles import Direction, declare_angle
-from coarea.model.program import Parameter
+from coarea.frontends.angles import Direction, declare_angle, length_terms
+from coarea.frontends.bijectors import HalfLine, Interval, Simplex
+from coarea.frontends.distances import with_exact_logs
+from coarea.model.indices import check_indices
+from coarea.model.program import Evaluation, Layout, Parameter, Values
+from coarea.model.traced import Traced, trace
 
 
 def bijector(name: str, support: constraints.Constraint) -> Transform:
+    """Its log Jacobian is for each of the smallest independent parts of the value."""
     if not isinstance(support, constraints.Constraint):
         raise ModelError(
             f"The support of {name!r} must be a NumPyro constraint, such as "
@@ -25,10 +31,10 @@ def bijector(name: str, support: constraints.Constraint) -> Transform:
             f"The parameter {name!r} is discrete, and coarea samples continuous parameters only. "
             "Sum it out of the density, or observe it."
         )
-    if _is_circular(support):
-        return Direction()
+    if isinstance(support, constraints.independent):
+        support = support.base_constraint
     try:
-        return biject_to(support)
+        return _marking_bijector(support) or biject_to(support)
     except NotImplementedError:
         raise ModelError(
             f"The support of {name!r}, {support}, has no bijector. Declare the parameter on the "
@@ -43,13 +49,36 @@ def declare(name: str, support: constraints.Constraint, shape: tuple[int, ...]) 
     if isinstance(transform, Direction):
         return declare_angle(name, shape)
     free_shape = tuple(transform.inverse_shape(shape))
-    while isinstance(transform, IndependentTransform):
-        transform = transform.base_transform
     is_linear = isinstance(transform, IdentityTransform | ZeroSumTransform)
     return Parameter(name, free_shape, transform.codomain.event_dim == 0, bounded=not is_linear)
 
 
-def _is_circular(support: constraints.Constraint) -> bool:
-    if isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return isinstance(support, type(constraints.circular))
+def trace_model(
+    run: Callable[[Values], Evaluation], layout: Layout, what: str, *, may_drop: bool = True
+) -> Traced:
+    """Trace a model, with all that its bijectors need. `may_drop` is that of `check_indices`."""
+
+    def whole(free: Values) -> Evaluation:
+        evaluation = run(free)
+        return evaluation._replace(terms=evaluation.terms | length_terms(layout, free))
+
+    has_bounds = any(parameter.bounded for parameter in layout)
+    traced = trace(with_exact_logs(whole) if has_bounds else whole, layout.types, what)
+    check_indices(traced, what, may_drop=may_drop)
+    return traced.select(lambda evaluation: evaluation) if has_bounds else traced
+
+
+def _marking_bijector(support: constraints.Constraint) -> Transform | None:
+    """Only for NumPyro's own supports: a subclass may have registered a bijector of its own."""
+    kind, c = type(support), constraints
+    if kind is type(c.circular):
+        return Direction()
+    if kind is type(c.simplex):
+        return Simplex()
+    if kind in (c.interval, c.open_interval, type(c.unit_interval)):
+        return Interval(support.lower_bound, support.upper_bound)
+    if kind in (c.greater_than, c.greater_than_eq, type(c.positive), type(c.nonnegative)):
+        return HalfLine(support.lower_bound)
+    if kind in (c.less_than, c.less_than_eq):
+        return HalfLine(support.upper_bound, -1.0)
+    return None

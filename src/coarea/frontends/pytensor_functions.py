@@ -1,0 +1,107 @@
+"""JAX forms of the functions in PyMC's densities for which PyTensor has none, or a poor one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy import special
+from pymc.distributions import multivariate
+from pymc.distributions.dist_math import SplineWrapper
+from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
+from pytensor.link.jax.dispatch import jax_funcify
+
+
+class JaxCall(Op):
+    """A function of one array, in a PyTensor graph that only JAX runs."""
+
+    def __init__(self, function: Callable[[Array], Array], longer_by: int = 0) -> None:
+        """The result has the argument's shape, with a last axis that is `longer_by` more."""
+        self.function, self._longer_by = function, longer_by
+
+    def make_node(self, *inputs: Any) -> Apply:
+        (x,) = inputs
+        shape = list(x.type.shape)
+        if self._longer_by and shape[-1] is not None:
+            shape[-1] += self._longer_by
+        return Apply(self, [x], [pt.tensor(dtype="float64", shape=tuple(shape))])
+
+    def do_constant_folding(self, *_: Any) -> bool:
+        return False
+
+    def perform(self, *_: Any) -> None:
+        raise NotImplementedError
+
+
+def log_i0(x: Array) -> Array:
+    """The log of a Bessel function that itself overflows beyond 700."""
+    x = jnp.asarray(x, float)
+    return jnp.log(special.i0e(x)) + jnp.abs(x)
+
+
+def _erfcx(x: Array) -> Array:
+    """exp(x²) erfc(x), by its asymptotic series where the two factors would leave the floats."""
+    is_far = x > 20
+    near, far = jnp.where(is_far, 0.0, x), jnp.where(is_far, x, 20.0)
+    series = jnp.ones_like(far)
+    for odd in range(15, 0, -2):
+        series = 1 - series * odd / (2 * far**2)
+    return jnp.where(is_far, series / (far * np.sqrt(np.pi)), jnp.exp(near**2) * special.erfc(near))
+
+
+@jax.custom_jvp
+def _betainc(a: Array, b: Array, x: Array) -> Array:
+    """JAX's has no derivative in a or b. Central differences give those to about nine digits."""
+    return special.betainc(a, b, x)
+
+
+@partial(_betainc.defjvp, symbolic_zeros=True)
+def _betainc_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (a, b, x), (da, db, dx) = primals, tangents
+    value = _betainc(a, b, x)
+    change = jnp.zeros_like(value)
+    if not isinstance(da, SymbolicZero):
+        change += da * _slope(lambda a: _betainc(a, b, x), a)
+    if not isinstance(db, SymbolicZero):
+        change += db * _slope(lambda b: _betainc(a, b, x), b)
+    if not isinstance(dx, SymbolicZero):
+        change += jax.jvp(partial(special.betainc, a, b), (x,), (dx,))[1]
+    return value, change
+
+
+def _slope(function: Callable[[Array], Array], at: Array) -> Array:
+    step = 1e-5 * jnp.minimum(at, jnp.sqrt(at))
+    return (function(at + step) - function(at - step)) / (2 * step)
+
+
+@jax_funcify.register(SplineWrapper)
+def _interpolate(op: Any, **_: Any) -> Callable[..., Any]:
+    knots, heights = op.spline.get_knots(), op.spline.get_coeffs()
+    if len(knots) != len(heights) or op.spline.ext != 1:
+        raise NotImplementedError("only the linear spline of `pm.Interpolated` has one")
+    return lambda x: jnp.interp(x, knots, heights, left=0.0, right=0.0)
+
+
+@jax_funcify.register(ps.BetaInc)
+def _incomplete_beta(op: Any, **_: Any) -> Callable[..., Any]:
+    return lambda *given: _betainc(*(jnp.asarray(x, float) for x in given))
+
+
+# PyTensor hashes a function, which NumPyro's transforms do not allow, but their methods do.
+jax_funcify.register(JaxCall, lambda op, **_: op.function.__call__)
+# PyTensor 2 looks for these in TensorFlow Probability.
+jax_funcify.register(ps.Erfcx, lambda op, **_: _erfcx)
+jax_funcify.register(ps.Erfcinv, lambda op, **_: lambda x: -special.ndtri(x / 2) / np.sqrt(2))
+
+if hasattr(multivariate, "PosDefMatrix"):  # PyMC 5 does this in a module that alters XLA's flags.
+
+    @jax_funcify.register(multivariate.PosDefMatrix)
+    def _is_positive_definite(op: Any, **_: Any) -> Callable[..., Any]:
+        return lambda matrix: jnp.isfinite(jnp.linalg.cholesky(matrix)).all(axis=(-2, -1))
