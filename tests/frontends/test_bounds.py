@@ -111,6 +111,9 @@ def test_the_tails_of_kumaraswamy_and_of_pymcs_simplex():
     [
         lambda x, y: jnp.log(jnp.clip(x, 0.4, 0.6)),
         lambda x, y: jnp.log1p(-jnp.minimum(x**y, 1 - 2.0**-52)),
+        lambda x, y: (
+            y * ((x > 0) + 2 * (x >= 1) + 4 * (x < 0.5) + 8 * jnp.less(-1, -x) + (x * y > 0))
+        ),
         lambda x, y: jnp.log(x * y) + jnp.log(y / x),
         lambda x, y: jnp.log(y * x * y) + jnp.log(y * (x - 1) * -y),
         lambda x, y: jnp.log(x + y**2) + jnp.log(1.5 - x) + jnp.log1p(x),

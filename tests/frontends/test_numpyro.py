@@ -29,6 +29,8 @@ def zoo():
             effect = numpyro.sample("effect", dist.Normal(1, top))
         numpyro.sample("count", dist.Poisson(jnp.exp(effect)), obs=np.array([1, 4]))
     numpyro.factor("tilt", -top)
+    with handlers.substitute(data={"preset": 1.0}):
+        numpyro.sample("preset", dist.Beta(2.0, top))
 
     def step(last, _):
         level = numpyro.sample("level", dist.Uniform(0, 1 + last))

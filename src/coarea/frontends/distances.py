@@ -29,6 +29,7 @@ _ARITHMETIC: dict[str, Any] = {
     "mul": operator.mul,
     "neg": operator.neg,
 }
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 
@@ -128,6 +129,10 @@ def _apply(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
             else:
                 log += jnp.log(factor)
             return [_Value(jnp.broadcast_to(log, _type(equation.outvars[0]).shape))]
+    if is_marked and name in _COMPARISONS and (sign := _sign(*operands)):
+        return [
+            _Value(jnp.full(_type(equation.outvars[0]).shape, getattr(operator, name)(sign, 0)))
+        ]
     arrays = _bind(equation, [x.array for x in operands])
     if not is_marked:
         number = _number(equation, operands)
@@ -249,6 +254,17 @@ def _power(x: _Value, exponent: Any) -> _Value:
     is_close = x.below.log < math.log(SMALLEST)
     rest = jnp.where(is_close, exponent * x.below.factor, jnp.expm1(above.log))
     return _Value(None, None, above, _Distance(1.0, rest, jnp.where(is_close, x.below.log, 0.0)))
+
+
+def _sign(x: _Value, y: _Value) -> float:
+    """That of x - y if the marks settle it, as for a distribution's test of its support; or 0."""
+    if y.marks and not x.marks:
+        return -_sign(y, x)
+    for anchor, factor, _ in x.marks:
+        is_known = isinstance(anchor, float) and isinstance(factor, float) and y.number is not None
+        if is_known and factor and (anchor - y.number) * factor >= 0:
+            return factor
+    return 0.0
 
 
 def _guarded(x: _Value, limit: _Value) -> _Value:

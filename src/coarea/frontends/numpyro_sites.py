@@ -79,7 +79,7 @@ class Substitute(handlers.substitute):
             step = site["infer"]["_scan_current_index"]
             return jnp.asarray(array)[-1 - step if self._is_flipped else step]
 
-        if site["type"] != "sample" or site["is_observed"] or site["value"] is not None:
+        if site["type"] != "sample" or site["is_observed"]:
             return None
         if delta := point_mass(site):
             return jnp.broadcast_to(delta.v, shape_of(site))

@@ -65,7 +65,9 @@ class _Marking(transforms.Transform):
         return self._op(value)
 
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
-        if self._op.function is _simplex:  # PyMC's own overflows.
+        if isinstance(bijector := self._op.function, Interval):  # It shares the value's logs.
+            return JaxCall(lambda x: bijector.log_abs_det_jacobian(x, None))(value)
+        if bijector is _simplex:  # PyMC's own overflows.
             shares = self.backward(value)
             return pt.log(shares.shape[-1]) + pt.log(shares).sum(axis=-1)
         return self._transform.log_jac_det(value, *inputs)

@@ -56,6 +56,13 @@ def _erfcx(x: Array) -> Array:
     return jnp.where(is_far, series / (far * np.sqrt(np.pi)), jnp.exp(near**2) * special.erfc(near))
 
 
+def _log1mexp(x: Array) -> Array:
+    """log(1 - exp(x)). PyTensor's has a gradient of NaN where exp(x) rounds to 1."""
+    is_far = x < -np.log(2)
+    far, near = jnp.where(is_far, x, -1.0), jnp.where(is_far, -1.0, x)
+    return jnp.where(is_far, jnp.log1p(-jnp.exp(far)), jnp.log(-jnp.expm1(near)))
+
+
 @jax.custom_jvp
 def _betainc(a: Array, b: Array, x: Array) -> Array:
     """JAX's has no derivative in a or b. Central differences give those to about nine digits."""
@@ -96,6 +103,7 @@ def _incomplete_beta(op: Any, **_: Any) -> Callable[..., Any]:
 
 # PyTensor hashes a function, which NumPyro's transforms do not allow, but their methods do.
 jax_funcify.register(JaxCall, lambda op, **_: op.function.__call__)
+jax_funcify.register(ps.Log1mexp, lambda op, **_: _log1mexp)
 # PyTensor 2 looks for these in TensorFlow Probability.
 jax_funcify.register(ps.Erfcx, lambda op, **_: _erfcx)
 jax_funcify.register(ps.Erfcinv, lambda op, **_: lambda x: -special.ndtri(x / 2) / np.sqrt(2))

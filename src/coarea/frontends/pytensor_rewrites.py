@@ -22,7 +22,10 @@ from coarea.errors import ModelError
 from coarea.frontends.pytensor_functions import JaxCall, log_i0
 
 # Functions that a `switch` commonly keeps from where their derivatives are not finite.
-_FRAGILE = (ps.Erfc, ps.Erfcx, ps.GammaInc, ps.GammaIncC, ps.BetaInc, ps.Log1mexp, ps.Sqrt, ps.Pow)
+_FRAGILE = (
+    *(ps.Erf, ps.Erfc, ps.Erfcx, ps.GammaInc, ps.GammaIncC, ps.BetaInc),
+    *(ps.Log1mexp, ps.Sqrt, ps.Pow),
+)
 
 
 def prepare_for_jax(graph: FunctionGraph) -> None:
