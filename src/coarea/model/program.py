@@ -114,6 +114,8 @@ class Program:
     """Maps the draws of all parameters, (chains, draws, ...), to more variables for the trace."""
     data: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Named inputs, for the trace's `constant_data`."""
+    verify: Callable[[Arrays], list[str]] | None = None
+    """Maps the draws of all parameters, (chains, draws, ...), to warnings about the translation."""
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 import coarea
@@ -5,11 +7,13 @@ import coarea
 
 @pytest.fixture(scope="session")
 def load(tmp_path_factory):
-    """`from_stan` on a text. It raises unless the log density and gradient are Stan's."""
+    """`from_stan` on a text. It raises unless the density, gradient and derived values are Stan's."""
 
     def load(code, data=None):
         path = tmp_path_factory.mktemp("stan") / "model.stan"
         path.write_text(code, encoding="utf-8")
-        return coarea.from_stan(path, data)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*stanli cannot run")
+            return coarea.from_stan(path, data)
 
     return load

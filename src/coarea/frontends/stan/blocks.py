@@ -9,8 +9,15 @@ import numpy as np
 from coarea.frontends.stan import data as stan_data
 from coarea.frontends.stan import types
 from coarea.frontends.stan.language.source import Source
-from coarea.frontends.stan.language.syntax import Node, branches, declarations, parts, sections
-from coarea.frontends.stan.reference import Reference, check_types
+from coarea.frontends.stan.language.syntax import (
+    Node,
+    branches,
+    declarations,
+    parse,
+    parts,
+    sections,
+)
+from coarea.frontends.stan.reference import Reference
 from coarea.frontends.stan.rewriting import transformed_data
 from coarea.frontends.stan.runtime import densities
 from coarea.frontends.stan.runtime.lanes import Lanes
@@ -90,11 +97,10 @@ class Blocks:
 
     def _draw_transformed_data(self, machine: Machine, tree: Node) -> None:
         """stanli draws them. Its seed is fixed, so the whole program gets the same ones there."""
-        compiled = check_types(transformed_data(self.source, tree))
-        stan = Reference(self.source.where(1).rpartition(":")[0], compiled, self.data)
-        declared = self.declared("transformed data")
-        columns = stan.columns([f"coarea_{name}" for name, _ in declared])
-        drawn = stan.generate(np.zeros((1, 1, 0)), columns, np.zeros(1, int))
+        source, declared = transformed_data(self.source, tree), self.declared("transformed data")
+        copies = [f"coarea_{name}" for name, _ in declared]
+        stan = Reference.of(source, parse(source), self.data, copies)
+        drawn = stan.generate(np.zeros((1, 1, 0)), stan.columns(copies), np.zeros(1, int))
         for name, node in declared:
             kind = machine.declared(node, LANE)
             array = drawn.get(f"coarea_{name}", np.zeros(0)).reshape(kind.shape)

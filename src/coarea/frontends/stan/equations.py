@@ -38,7 +38,7 @@ class Expression:
             machine.define(name, Value(array[None], kind.axes), LANE)
         try:
             with interpreting(self._where):
-                value = machine.evaluate(self._node, LANE).real()
+                value = machine.unless_rejected(machine.evaluate(self._node, LANE).real())
                 for left, operator, right in map(parts, self._node.find_data("binary")):
                     if operator == "/":
                         _refuse_rounding(*(machine.evaluate(x, LANE) for x in (left, right)))

@@ -1,10 +1,11 @@
 """Stan's own view of a program, through stanli: its errors, its gradients, its generated draws."""
 
+import base64
 import ctypes
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +15,18 @@ import stanli
 
 from coarea.errors import ModelError
 from coarea.frontends.stan.language.source import Source
+from coarea.frontends.stan.language.syntax import Node
+from coarea.frontends.stan.rewriting import comparable
 from coarea.model.program import Arrays
 
 _LOCATED = re.compile(
     r"(\w+) error in 'string', line (\d+), column (-?\d+).*?:\n(?: +-{9,}\n.*? +-{9,}\n)?(.*)",
     re.DOTALL,
 )
+
+
+class StanliError(ModelError):
+    """stanli cannot run a program that Stan's compiler accepts."""
 
 
 def check_types(source: Source) -> str:
@@ -36,11 +43,45 @@ def check_types(source: Source) -> str:
         ) from None
 
 
+def _without_eval(compiled: str) -> str:
+    """The compiler passes an expression to a recursive function as `eval(x)`; stanli needs `+x`."""
+    header, _, code = compiled.partition(":")
+    if header != "STANLI2":
+        return compiled
+    call = b"\x04\x00\x04\x00\x00\x00"
+    edited = base64.b64decode(code).replace(call + b"eval", call + b"plus")
+    return f"{header}:{base64.b64encode(edited).decode()}"
+
+
 @dataclass(frozen=True)
 class Reference:
     name: str
     compiled: str
     data: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        program: Node,
+        data: Mapping[str, np.ndarray],
+        outputs: Sequence[str],
+        without: str = "",
+        empty: Sequence[Node] = (),
+    ) -> "Reference":
+        """The `comparable` program, in a form in which stanli runs it and gives these `outputs`."""
+        name = source.where(1).rpartition(":")[0]
+
+        def attempt(is_second_try: bool) -> Reference:
+            edited = comparable(source, program, empty, without, is_second_try)
+            reference = cls(name, _without_eval(check_types(edited)), data)
+            reference.columns(outputs)
+            return reference
+
+        try:
+            return attempt(False)
+        except StanliError:
+            return attempt(True)
 
     def __reduce__(self) -> Any:
         return Reference, (self.name, self.compiled, self.data)
@@ -61,10 +102,7 @@ class Reference:
             return model, " ".join(str(note.message) for note in notes)
         except RuntimeError as error:
             cause = str(error).partition(" | in: ")[0]
-            raise ModelError(
-                f"{self.name}: stanli cannot run this program, so coarea cannot confirm its log "
-                f"density. {cause}"
-            ) from None
+            raise StanliError(f"{self.name}: stanli cannot run this program: {cause}.") from None
 
     @property
     def size(self) -> int:
@@ -78,37 +116,45 @@ class Reference:
         except RuntimeError:
             return -np.inf, np.zeros_like(point)
 
-    def columns(self, names: list[str]) -> dict[str, np.ndarray]:
+    def columns(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Where each element of these variables is in a row of Stan's output."""
         from stanio import parse_header
 
         labels, is_complete = self._model._column_names()
         if names and not is_complete:
             causes = re.findall(r"\(stanli [\w ]+: (.*?)(?: \| in: |\)[.,])", self._built[1])
-            raise ModelError(
-                f"{self.name}: stanli cannot run the generated quantities: "
-                f"{'; '.join(dict.fromkeys(causes))}."
+            raise StanliError(
+                f"{self.name}: stanli cannot run this program: {'; '.join(dict.fromkeys(causes))}."
             )
+        if not names:
+            return {}
         header = ",".join(re.sub(r"[\[,]", ".", label).rstrip("]") for label in labels)
         variables, numbers = parse_header(header), np.arange(len(labels))
         return {
             x: variables[x].extract_reshape(numbers).astype(int) for x in names if x in variables
         }
 
+    def outputs(self, point: np.ndarray, columns: Arrays) -> Arrays:
+        """The variables in these columns; none if a statement fails."""
+        if not columns:
+            return {}
+        # stanli has this call in its C interface only, which is why its version is pinned.
+        point, row = np.ascontiguousarray(point, float), np.empty(self._width)
+        pointers = (x.ctypes.data_as(ctypes.POINTER(ctypes.c_double)) for x in (point, row))
+        if stanli._lib.stanli_wa_row(ctypes.c_void_p(self._model._m), *pointers):
+            return {}
+        return {name: row[where] for name, where in columns.items()}
+
+    @cached_property
+    def _width(self) -> int:
+        return len(self._model._column_names()[0])
+
     def generate(self, points: np.ndarray, columns: Arrays, seeds: np.ndarray) -> Arrays:
         """`points` is (chains, draws, coordinates). A draw whose statements fail is NaN."""
-        # stanli has these calls in its C interface only, which is why its version is pinned.
-        library, handle = stanli._lib, ctypes.c_void_p(self._model._m)
-        pointer = ctypes.POINTER(ctypes.c_double)
-        row = np.empty(len(self._model._column_names()[0]))
-        drawn = {name: np.empty((*points.shape[:2], *x.shape)) for name, x in columns.items()}
+        drawn = {x: np.full((*points.shape[:2], *at.shape), np.nan) for x, at in columns.items()}
         for chain, seed in enumerate(seeds):
-            library.stanli_wa_seed(handle, ctypes.c_uint32(seed))
-            for draw, point in enumerate(np.ascontiguousarray(points[chain], float)):
-                if library.stanli_wa_row(
-                    handle, *(x.ctypes.data_as(pointer) for x in (point, row))
-                ):
-                    row[:] = np.nan
-                for name, where in columns.items():
-                    drawn[name][chain, draw] = row[where]
+            stanli._lib.stanli_wa_seed(ctypes.c_void_p(self._model._m), ctypes.c_uint32(seed))
+            for draw, point in enumerate(points[chain]):
+                for name, value in self.outputs(point, columns).items():
+                    drawn[name][chain, draw] = value
         return drawn

@@ -1,7 +1,8 @@
 """Edit a program so that stanli's result can be compared. Its lines keep their numbers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from importlib.resources import files
 
 from coarea.frontends.stan import types
@@ -20,6 +21,10 @@ from coarea.frontends.stan.library.odes import SOLVERS
 
 Edit = tuple[int, int, str]
 _PRECISE = ", 1e-10, 1e-13, 100000"
+_PLACEHOLDERS = {
+    "KERNEL": ("exp_quad", "exponential", "matern32", "matern52"),
+    "WEIGHTS": ("vector", "row_vector", "array[] real"),
+}
 
 
 def precise(source: Source, program: Node) -> Source:
@@ -27,19 +32,30 @@ def precise(source: Source, program: Node) -> Source:
     return _edited(source, [*_tolerances(program)])
 
 
-def comparable(source: Source, program: Node, empty: list[Node]) -> Source:
-    """Precise, in coordinates that coarea knows, and with stand-ins for what stanli lacks."""
-    stand_ins = _stand_ins()
+def comparable(
+    source: Source, program: Node, empty: Sequence[Node], without: str, is_second_try: bool
+) -> Source:
+    """Precise, in coordinates that coarea knows, and with stand-ins for what stanli cannot do.
+
+    The block `without` and the `empty` densities are left out.
+    """
+    stand_ins = _stand_ins(is_second_try)
     edits = [*_tolerances(program), *_plain_types(source, program), *_prints(program)]
     edits += [*_jacobians(program), *_renamed_calls(program, stand_ins)]
     # stanli takes an empty array of integers for one of reals.
     edits += [
         (x.meta.start_pos, x.meta.end_pos, "{}" if x.data == "tilde" else "0.0") for x in empty
     ]
-    if used := sorted(
-        {name for *_, text in edits for name in re.findall(r"\w+", text)} & stand_ins.keys()
-    ):
-        edits.append(_definitions(program, " ".join(stand_ins[name] for name in used)))
+    if block := sections(program).get(without):
+        edits.append((block.meta.start_pos, block.meta.end_pos, ""))
+    used: dict[str, str] = {}
+    pending = [text for *_, text in edits]
+    while pending:
+        for name in sorted(set(re.findall(r"\w+", pending.pop())) & stand_ins.keys() - used.keys()):
+            used[name] = stand_ins[name]
+            pending.append(used[name])
+    if used:
+        edits.append(_definitions(program, " ".join(used.values())))
     return _edited(source, edits)
 
 
@@ -123,16 +139,24 @@ def _jacobians(program: Node) -> Iterator[Edit]:
 def _renamed_calls(program: Node, stand_ins: dict[str, str]) -> Iterator[Edit]:
     defined = {parts(x)[1] for x in program.find_data("function")}
     for name, arguments in map(parts, program.find_data("call")):
-        is_native = name in defined or (name == "log_mix" and len(parts(arguments)) == 3)
-        if f"coarea_{name}" in stand_ins and not is_native:
-            yield name.start_pos, name.end_pos, f"coarea_{name}"
+        is_pair = name == "log_mix" and len(parts(arguments)) == 3
+        stand_in = f"coarea_{name}{'_of_two' * is_pair}"
+        if stand_in in stand_ins and name not in defined:
+            yield name.start_pos, name.end_pos, stand_in
 
 
-def _stand_ins() -> dict[str, str]:
+@cache
+def _stand_ins(with_all: bool) -> dict[str, str]:
     """Each on one line, by name."""
-    text = re.sub(r"//.*", "", (files(__package__) / "stand_ins.stan").read_text("utf-8"))
-    paragraphs = (" ".join(paragraph.split()) for paragraph in text.split("\n\n"))
-    return {re.findall(r"coarea_\w+", x)[0]: x for x in paragraphs if x}
+    text = (files(__package__) / "stand_ins.stan").read_text("utf-8")
+    text = re.sub(r"//.*\n", "", text if with_all else text.partition("// ON DEMAND")[0])
+    found: dict[str, str] = {}
+    for paragraph in filter(None, (" ".join(x.split()) for x in text.split("\n\n"))):
+        key = next((x for x in _PLACEHOLDERS if x in paragraph), "")
+        for code in [paragraph.replace(key, x) for x in _PLACEHOLDERS.get(key, ())] or [paragraph]:
+            name = re.findall(r"coarea_\w+", code)[0]
+            found[name] = f"{found.get(name, '')} {code}"
+    return found
 
 
 def _definitions(program: Node, code: str) -> Edit:

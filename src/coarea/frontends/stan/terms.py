@@ -19,6 +19,8 @@ from coarea.model.program import Values
 # A parameter that is tied this closely to others is constrained by them, more than declared.
 _TIGHT = 0.1
 _MAX_NAME = 60
+LEAST_TAIL = "log of the least tail"
+"""Its name among the values of a program that is compared with Stan's."""
 
 
 @dataclass
@@ -37,8 +39,41 @@ class Terms:
     proper: set[str] = field(default_factory=set)
     empty: list[Node] = field(default_factory=list)
     """The densities that have no variates."""
+    accepts: Values = field(default_factory=dict)
+    """For a term: whether the functions that its statement calls accept their arguments."""
+    placeholders: set[str] = field(default_factory=set)
+    """The terms that are zero, and exist only for that: those of assignments."""
+    least_tail: Any = 0.0
+    _names: dict[int, str] = field(default_factory=dict)
+    """Of a term of each statement."""
 
     def gather(self, ledger: list[Entry]) -> None:
+        self._gather_statements([x for x in ledger if x.role not in ("domain", "tail")])
+        guards: dict[str, list[Any]] = {}
+        for entry in (x for x in ledger if x.role == "domain"):
+            name = self._names.get(id(entry.node), f"domain (line {self._line(entry)})")
+            if name not in self.terms:
+                self.placeholders.add(self._add(name, entry, 0.0))
+            guards.setdefault(name, []).append(entry.term)
+        self.accepts = {name: (jnp.concatenate(x) == 0).all() for name, x in guards.items()}
+        if tails := [x.term.reshape(-1) for x in ledger if x.role == "tail"]:
+            # Minus infinity is no rounding: it comes from outside a support.
+            logs = jnp.concatenate(tails)
+            self.least_tail = jnp.where(logs > -np.inf, logs, 0.0).min(initial=0.0)
+
+    def guarded(self) -> tuple[Values, dict[str, tuple[Any, Any]]]:
+        """The terms and normals that `accepts` names, with no density where it is false."""
+        terms, normals = {}, {}
+        for name, holds in self.accepts.items():
+            terms[name] = jnp.where(holds, self.terms[name], -np.inf)
+            if name in self.normals:
+                normals[name] = (
+                    jnp.where(holds, self.normals[name][0], np.nan),
+                    self.normals[name][1],
+                )
+        return terms, normals
+
+    def _gather_statements(self, ledger: list[Entry]) -> None:
         statements: dict[Any, list[Entry]] = {}
         for entry in ledger:
             # A statement in a function may be about data in one call, and a parameter in the next.
@@ -119,6 +154,7 @@ class Terms:
         while name in self.terms:
             name += "'"
         self.terms[name] = jnp.asarray(term, float)
+        self._names[id(entry.node)] = name
         self.sources[name] = self.source.where(entry.node.meta.line)
         return name
 

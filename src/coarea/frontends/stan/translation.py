@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from warnings import warn
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,11 @@ from coarea.frontends.stan.blocks import Blocks, read
 from coarea.frontends.stan.data import Data, read_data
 from coarea.frontends.stan.language.source import read_source
 from coarea.frontends.stan.language.syntax import UnparsedError, parse, parts, word
-from coarea.frontends.stan.reference import Reference, check_types
-from coarea.frontends.stan.rewriting import comparable, precise
-from coarea.frontends.stan.terms import Terms
+from coarea.frontends.stan.numerics.logarithms import with_exact_logs
+from coarea.frontends.stan.numerics.ranges import always_true
+from coarea.frontends.stan.reference import Reference, StanliError, check_types
+from coarea.frontends.stan.rewriting import precise
+from coarea.frontends.stan.terms import LEAST_TAIL, Terms
 from coarea.frontends.stan.types import Type
 from coarea.frontends.stan.values import xp
 from coarea.model.program import Arrays, Evaluation, Layout, Parameter, Program, Values
@@ -33,6 +36,29 @@ _TOLERANCE = 1e-6
 # Stan only approximates the slopes of solvers and of distribution functions.
 _APPROXIMATED = re.compile(r"ode_|_ode|cdf|probit|skew_normal|exp_mod|gamma_[pq]|\bT\s*\[")
 _LOOSE_TOLERANCE = 1e-3
+_VERIFIED = 12
+"""How many of the final draws are compared with Stan's, spread evenly over the chains."""
+
+
+class _Traced(NamedTuple):
+    """One run of a program, with each term that needs the domain of a function in both forms."""
+
+    bare: Evaluation
+    terms: Values
+    normals: dict[str, tuple[Any, Any]]
+    accepts: Values
+    least_tail: Any
+
+    def guarded(self, proved: set[str], dropped: set[str]) -> Evaluation:
+        """Testing all domains but the `proved` ones, and without the `dropped` terms."""
+        terms = self.bare.terms | {x: y for x, y in self.terms.items() if x not in proved}
+        normals = self.bare.normals | {x: y for x, y in self.normals.items() if x not in proved}
+        terms = {name: term for name, term in terms.items() if name not in dropped}
+        return self.bare._replace(terms=terms, normals=normals)
+
+    def literal(self) -> Evaluation:
+        values = self.bare.values | {LEAST_TAIL: self.least_tail}
+        return self.guarded(set(), set())._replace(values=values)
 
 
 class Translation:
@@ -48,24 +74,40 @@ class Translation:
             except UnparsedError:
                 check_types(source)
                 raise
-            compiled = check_types(source)
+            check_types(source)
             self.blocks = Blocks(source, tree, read_data(data))
-            program, terms = self._program(self.blocks)
-            compared = program
+            program, literal, terms = self._program(self.blocks)
             if (tight := precise(source, tree)).text != source.text:
-                compared, _ = self._program(Blocks(tight, parse(tight), self.blocks.data))
-        if (rewritten := comparable(source, tree, terms.empty)).text != source.text:
-            compiled = check_types(rewritten)
-        self.reference = Reference(self.name, compiled, self.blocks.data)
-        tolerance = _LOOSE_TOLERANCE if _APPROXIMATED.search(source.text) else _TOLERANCE
-        shared = frozenset(x for x in program.parameters if not self.blocks.types[x].is_structured)
-        Comparison(compared, self.reference, self._to_stan, shared).confirm(tolerance)
-        generated = self.blocks.declared("generated quantities")
-        self._columns = self.reference.columns([name for name, _ in generated])
-        self._integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
-        self.model = Model(replace(program, generate=self._generate if self._columns else None))
+                _, literal, _ = self._program(Blocks(tight, parse(tight), self.blocks.data))
+        try:
+            self.reference = Reference.of(
+                source, tree, self.blocks.data, program.derived, "generated quantities", terms.empty
+            )
+        except StanliError as error:
+            warn(f"{error} So coarea has not compared its translation with Stan's.", stacklevel=3)
+        else:
+            tolerance = _LOOSE_TOLERANCE if _APPROXIMATED.search(source.text) else _TOLERANCE
+            types = self.blocks.types
+            shared = frozenset(x for x in program.parameters if not types[x].is_structured)
+            self._comparison = Comparison(literal, self.reference, self._to_stan, shared, tolerance)
+            self._comparison.confirm()
+            program = replace(program, verify=self._verify)
+        if generated := self.blocks.declared("generated quantities"):
+            names = [name for name, _ in generated]
+            self._integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
+            try:
+                self._generator = Reference.of(
+                    source, tree, self.blocks.data, names, "model", terms.empty
+                )
+            except StanliError as error:
+                warn(f"{error} So its generated quantities are left out.", stacklevel=3)
+            else:
+                self._columns = self._generator.columns(names)
+                program = replace(program, generate=self._generate if self._columns else None)
+        self.model = Model(program)
 
-    def _program(self, blocks: Blocks) -> tuple[Program, Terms]:
+    def _program(self, blocks: Blocks) -> tuple[Program, Program, Terms]:
+        """The program to sample, and one that rounds as Stan does, to compare with Stan's."""
         is_free = {
             name: not parts(node)[2] and not blocks.types[name].is_structured
             for name, node in blocks.declared("parameters")
@@ -86,7 +128,7 @@ class Translation:
         names = [name for name, kind in blocks.types.items() if prod(kind.shape)]
         found: list[Terms] = []
 
-        def run(free: Values) -> Evaluation:
+        def run(free: Values) -> _Traced:
             log_jacobians = {}
 
             def supply(name: str, kind: Type, bounds: dict[str, Any]) -> Any:
@@ -103,30 +145,37 @@ class Translation:
             terms.gather(machine.ledger)
             found.append(terms)
             log_jacobians = {name: jnp.asarray(x) for name, x in log_jacobians.items()}
-            return Evaluation(values, terms.terms, terms.subjects, log_jacobians, terms.normals)
+            bare = Evaluation(values, terms.terms, terms.subjects, log_jacobians, terms.normals)
+            return _Traced(bare, *terms.guarded(), terms.accepts, jnp.asarray(terms.least_tail))
 
-        # Selecting drops what the abandoned attempts at loops computed.
-        traced = trace(run, layout.types, self.name).select(lambda run: run)
+        # Selecting also drops what the abandoned attempts at loops computed.
+        traced = trace(run, layout.types, self.name)
         (terms,) = found
+        proved = always_true(traced.select(lambda x: x.accepts))
+        sampled = traced.select(lambda x: x.guarded(proved, proved & terms.placeholders))
         program = Program(
             layout,
             tuple(name for name in names if name not in layout.slices),
-            traced,
+            with_exact_logs(sampled, layout.types, self.name),
             self._unconstrain,
             frozenset(terms.likelihood),
             sources=terms.sources,
             unclassified=frozenset(terms.unclassified),
         )
+        literal = replace(program, run=traced.select(_Traced.literal))
         # Bounds that move with other parameters cut off a mass that moves too.
         proper = frozenset(x for x in terms.proper if program.parameters_behind({x}) == {x})
-        return replace(program, proper=proper), terms
+        sources = {
+            name: terms.sources[name] for name in terms.sources if name in sampled.types.terms
+        }
+        return replace(program, proper=proper, sources=sources), literal, terms
 
     @np.errstate(all="ignore")
-    def _unconstrain(self, values: Values) -> Values:
+    def _unconstrain(self, values: Mapping[str, Any], on_data: bool = False) -> Values:
         free = {}
 
         def supply(name: str, kind: Type, bounds: dict[str, Any]) -> Any:
-            value = jnp.asarray(values[name], float)
+            value = values[name] if on_data else jnp.asarray(values[name], float)
             free[name] = kind.unconstrain(value, bounds)
             return value
 
@@ -145,6 +194,19 @@ class Translation:
             pieces.append((xp.swapaxes(x, -1, -2) if "rc" in kind.axes else x).reshape(-1))
         return jnp.concatenate(pieces)
 
+    def _verify(self, draws: Arrays) -> list[str]:
+        layout, points = self.model.program.layout, []
+        chains, length = draws[layout[0].name].shape[:2]
+        for number in np.unique(
+            np.linspace(0, chains * length - 1, _VERIFIED * bool(length)).astype(int)
+        ):
+            values = {p.name: np.asarray(draws[p.name][divmod(number, length)]) for p in layout}
+            # A draw that has rounded onto its bound has no coordinates.
+            with suppress(ModelError):
+                free = self._unconstrain(values, on_data=True)
+                points.append(np.concatenate([np.ravel(free[p.name]) for p in layout]))
+        return self._comparison.verify(points)
+
     def _generate(self, draws: Arrays, seed: np.random.SeedSequence) -> Arrays:
         def coordinates(values: Values) -> Any:
             free = self._unconstrain(values)
@@ -152,7 +214,7 @@ class Translation:
 
         parameters = {name: draws[name] for name in self.model.program.parameters}
         points = np.asarray(jit(jax.vmap(jax.vmap(coordinates)))(parameters))
-        drawn = self.reference.generate(points, self._columns, seed.generate_state(len(points)))
+        drawn = self._generator.generate(points, self._columns, seed.generate_state(len(points)))
         is_int = {name for name in self._integers & drawn.keys() if np.isfinite(drawn[name]).all()}
         return {name: x.astype(int) if name in is_int else x for name, x in drawn.items()}
 

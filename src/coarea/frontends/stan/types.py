@@ -14,6 +14,7 @@ from numpyro.distributions.transforms import biject_to
 from coarea.frontends.stan.language.syntax import Node, parts, word
 from coarea.frontends.stan.library.matrices import diagonal, is_symmetric
 from coarea.frontends.stan.library.multivariate import is_simplex
+from coarea.frontends.stan.library.scalars import log1p_exp, log_inv_logit
 from coarea.frontends.stan.values import Function, StanError, xp
 
 MAX_ELEMENTS = 200_000_000
@@ -135,6 +136,11 @@ class Type:
         if self.base == "positive_ordered":
             # NumPyro's bijector nests two exponentials, which overflow from dispersed starts.
             return jnp.cumsum(jnp.exp(free), axis=-1), free
+        if STRUCTURED[self.base][1] is constraints.simplex:
+            logs = _log_simplex(free)
+            return self._turned(jnp.exp(logs)), logs.sum(axis=-1)
+        if self.base == "cholesky_factor_corr":
+            return _correlation_factor(free, self.shape[-1])
         transform = biject_to(STRUCTURED[self.base][1])
         value = transform(free)
         return self._turned(value), transform.log_abs_det_jacobian(free, value)
@@ -152,10 +158,44 @@ class Type:
             )
         if self.base == "positive_ordered":
             return jnp.log(jnp.diff(value, prepend=0.0))
+        if STRUCTURED[self.base][1] is constraints.simplex:
+            return _simplex_coordinates(self._turned(value))
+        if self.base == "cholesky_factor_corr":
+            return _correlation_coordinates(value)
         return biject_to(STRUCTURED[self.base][1]).inv(self._turned(value))
 
     def _turned(self, x: Any) -> Any:
         return xp.swapaxes(x, -1, -2) if self.base == "column_stochastic_matrix" else x
+
+
+def _log_simplex(free: Any) -> Array:
+    """Stick breaking, in logs: a share may be far less than the rounding error of the others."""
+    logits = free - np.log(np.arange(free.shape[-1], 0, -1))
+    taken, zero = log_inv_logit(logits), jnp.zeros((*free.shape[:-1], 1))
+    left = jnp.cumsum(log_inv_logit(-logits), axis=-1)
+    return jnp.concatenate([taken, zero], axis=-1) + jnp.concatenate([zero, left], axis=-1)
+
+
+def _simplex_coordinates(x: Any) -> Any:
+    rest = xp.cumsum(x[..., :0:-1], axis=-1)[..., ::-1]
+    return xp.log(x[..., :-1]) - xp.log(rest) + np.log(np.arange(x.shape[-1] - 1, 0, -1))
+
+
+def _correlation_factor(free: Any, size: int) -> tuple[Array, Array]:
+    """From partial correlations tanh(free), with the length that is left in each row as a log."""
+    rows, columns = np.tril_indices(size, -1)
+    angles = jnp.zeros((*free.shape[:-1], size, size)).at[..., rows, columns].set(free)
+    shrinkages = np.log(2) + angles - log1p_exp(2 * angles)
+    logs = shrinkages @ np.triu(np.ones((size, size)), 1)
+    lengths = jnp.exp(logs)
+    factor = jnp.where(np.eye(size, dtype=bool), lengths, jnp.tanh(angles) * lengths)
+    return factor, (2 * shrinkages + logs)[..., rows, columns].sum(axis=-1)
+
+
+def _correlation_coordinates(factor: Any) -> Any:
+    rows, columns = np.tril_indices(factor.shape[-1], -1)
+    rest = xp.cumsum(factor[..., ::-1] ** 2, axis=-1)[..., ::-1]
+    return xp.arcsinh(factor[..., rows, columns] / xp.sqrt(rest[..., rows, columns + 1]))
 
 
 def _cases(lower: Any, upper: Any, both: Function, one: Function, neither: Any) -> Any:

@@ -37,13 +37,13 @@ REGRESSIONS = {
     "ordered_logistic_glm": "ordered_logistic",
     "poisson_log_glm": "poisson_log",
 }
-_SUFFIXED = re.compile(r"(\w+)_(lu?p[dm]f|lcdf|lccdf|cdf)")
+SUFFIXED = re.compile(r"(\w+)_(lu?p[dm]f|lcdf|lccdf|cdf)")
 
 
 def find(name: str) -> Function:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
-    if not (match := _SUFFIXED.fullmatch(name)):
+    if not (match := SUFFIXED.fullmatch(name)):
         raise UnsupportedError(f"the function {name!r}")
     family, suffix = match.groups()
 

@@ -11,7 +11,6 @@ from coarea.frontends.stan.library.scalars import log_add_exp
 from coarea.frontends.stan.values import (
     Function,
     StanError,
-    UnsupportedError,
     Value,
     apply,
     constant,
@@ -87,11 +86,11 @@ def _flattened(axes: str, x: Value) -> Value:
 
 def _to_matrix(x: Value, *sizes: Value) -> Value:
     if not sizes:
-        return as_matrix(x)
-    rows, columns, by_column = (*(size.size() for size in sizes), 1)[:3]
-    if by_column:
+        return _swapped(as_matrix(x)) if x.axes == "ar" else as_matrix(x)
+    rows, columns = (size.size() for size in sizes[:2])
+    if not sizes[2:] or elementwise(xp.abs, sizes[2]).size("an order"):
         return _swapped(reshaped(_flattened("r", x), "rc", columns, rows))
-    return reshaped(x.real(), "rc", rows, columns)
+    return reshaped(_flattened("r", x), "rc", rows, columns)
 
 
 def _repeated(x: Value, axes: str, *shape: int) -> Value:
@@ -150,9 +149,13 @@ def _log_mix(weights: Value, *densities: Value) -> Value:
 
         return elementwise(mix, weights.real(), *densities)
 
-    if len(densities[0].axes) > 1:
-        raise UnsupportedError("`log_mix` of an array of vectors", "Call it in a loop.")
-    return apply(lambda w, x: log_sum_exp(xp.log(w) + x, 1), "", weights, *densities)
+    if weights.shape != densities[0].shape[-1:]:
+        raise mismatch(weights, densities[0])
+
+    def mix_each(w: Any, x: Any) -> Any:
+        return log_sum_exp(xp.log(w)[:, None] + (x if x.ndim == 3 else x[:, None]), 2).sum(axis=1)
+
+    return apply(mix_each, "", weights, *densities)
 
 
 def _families(axes: str, suffix: str) -> dict[str, Function]:

@@ -1,6 +1,7 @@
 """Distribution functions, and truncation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -77,12 +78,24 @@ def _beta(shapes_and_point: Function) -> Tails:
     return lambda *x: _log_beta_cdf(*shapes_and_point(*x)), upper
 
 
+def _binomial(is_upper: bool, y: Any, n: Any, theta: Any) -> Any:
+    tails = _beta(lambda y, n, theta: (xp.maximum(n - y, 1.0), y + 1, 1 - theta))
+    return xp.where(y < n, tails[is_upper](y, n, theta), -np.inf if is_upper else 0.0)
+
+
+def _uniform(is_upper: bool, y: Any, a: Any, b: Any) -> Any:
+    """Stan gives the same result on both sides of the support."""
+    is_inside = (a <= y) & (y <= b)
+    share = xp.where(is_inside, (b - y if is_upper else y - a) / (b - a), 1.0)
+    return xp.where(is_inside | is_upper, log(share), -np.inf)
+
+
 _NORMAL = _symmetric(xp.log_ndtr)
 # The logs of P(Y ≤ y) and of P(Y > y).
 TAILS: dict[str, Tails] = {
     "bernoulli": _from_upper(lambda y, theta: xp.where(y < 1, log(theta), -np.inf)),
     "beta": _beta(lambda y, a, b: (a, b, y)),
-    "binomial": _beta(lambda y, n, theta: (xp.maximum(n - y, 1e-300), y + 1, 1 - theta)),
+    "binomial": (partial(_binomial, False), partial(_binomial, True)),
     "cauchy": _symmetric(lambda z: log(xp.arctan2(1.0, -z) / np.pi)),
     "chi_square": _gamma(lambda y, nu: (nu / 2, y / 2)),
     "double_exponential": _symmetric(_laplace),
@@ -106,47 +119,64 @@ TAILS: dict[str, Tails] = {
         lambda y, nu, mu, s: _student_t((y - mu) / s, nu),
         lambda y, nu, mu, s: _student_t((mu - y) / s, nu),
     ),
-    "uniform": (lambda y, a, b: log((y - a) / (b - a)), lambda y, a, b: log((b - y) / (b - a))),
+    "uniform": (partial(_uniform, False), partial(_uniform, True)),
     "weibull": _from_upper(lambda y, a, s: -((y / s) ** a)),
 }
+
+
+# Unlike the densities, most of these reject a variate outside the support.
+_VARIATES = {"beta": "unit", "frechet": "positive"} | dict.fromkeys(
+    (
+        *("chi_square", "exponential", "gamma", "inv_chi_square", "inv_gamma", "lognormal"),
+        *("pareto", "pareto_type_2", "rayleigh", "weibull"),
+    ),
+    "nonnegative",
+)
+
+
+def conditions(family: str, y: Any, *parameters: Any, checks_nan: bool = True) -> list[Any]:
+    """What Stan requires of the arguments."""
+    domains = _VARIATES.get(family, "real"), *FAMILIES[family].domains.split()[1:]
+    pairs = zip(domains, (y, *parameters), strict=True)
+    found = [DOMAINS[domain](x) for domain, x in pairs if checks_nan or domain != "real"]
+    relation = FAMILIES[family].relation if family in ("pareto_type_2", "uniform") else None
+    return [*found, relation(y, *parameters)] if relation else found
 
 
 def log_tail(family: str, suffix: str, values: list[Value]) -> Value:
     """`lcdf` or `lccdf`, element by element."""
     if family not in TAILS:
         raise UnsupportedError(f"the function '{family}_{suffix}'")
-    is_upper, (support, *domains) = suffix == "lccdf", FAMILIES[family].domains.split()
+    is_upper, is_positive = suffix == "lccdf", family in _VARIATES and family != "pareto_type_2"
 
     def tail(y: Any, *parameters: Any) -> Any:
         # The formulas have no slope where there is no mass below.
-        is_below = False if support == "real" else y < 0 if family in DISCRETE else y <= 0
+        is_below = y < 0 if family in DISCRETE else y <= 0 if is_positive else False
         if isinstance(y, np.ndarray) and not np.any(is_below):
             value = TAILS[family][is_upper](y, *parameters)
         else:
             value = TAILS[family][is_upper](xp.where(is_below, 0.5, y), *parameters)
             value = xp.where(is_below, 0.0 if is_upper else -np.inf, value)
-        for domain, parameter in zip(domains, parameters, strict=True):
-            value = xp.where(DOMAINS[domain](parameter), value, np.nan)
+        for holds in conditions(family, y, *parameters, checks_nan=False):
+            value = value if univariate.is_met(holds) else xp.where(holds, value, np.nan)
         return value
 
     return elementwise(tail, *(x.real() for x in values))
 
 
-def truncated(
-    term: Value,
-    y: Value,
-    lower: Value | None,
-    upper: Value | None,
-    tail: Callable[[str, Value], Value],
-    is_discrete: bool,
-) -> Value:
-    if lower is None and upper is None:
-        return term
+def log_mass(
+    lower: Value | None, upper: Value | None, tail: Callable[[str, Value], Value], is_discrete: bool
+) -> Value | None:
+    """The log probability between the ends of a truncation; None if it has no ends."""
     below = lower and (elementwise(lambda x: x - 1, lower) if is_discrete else lower)
     if below and upper:
-        mass = elementwise(log_diff_exp, tail("lcdf", upper), tail("lcdf", below))
-    else:
-        mass = tail("lccdf", below) if below else tail("lcdf", upper)  # type: ignore[arg-type]
+        return elementwise(log_diff_exp, tail("lcdf", upper), tail("lcdf", below))
+    return tail("lccdf", below) if below else upper and tail("lcdf", upper)
+
+
+def truncated(
+    term: Value, mass: Value, y: Value, lower: Value | None, upper: Value | None
+) -> Value:
     term = elementwise(lambda term, mass: term - mass, term, mass)
     for end, sign in ((lower, 1), (upper, -1)):
         if end:

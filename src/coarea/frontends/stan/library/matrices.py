@@ -7,6 +7,7 @@ import jax.scipy.linalg
 import numpy as np
 
 from coarea.frontends.stan.library.containers import as_matrix, reshaped
+from coarea.frontends.stan.library.eigen import eigenvectors
 from coarea.frontends.stan.library.operators import INFIX, multiply, power, solve, transpose
 from coarea.frontends.stan.library.scalars import sqrt
 from coarea.frontends.stan.values import (
@@ -46,7 +47,10 @@ def cholesky(x: Any) -> Any:
 
 
 def diagonal(x: Any) -> Any:
-    return xp.diagonal(x, axis1=-2, axis2=-1)
+    """As a slice, through which `logarithms` can follow each element."""
+    *leading, rows, columns = x.shape
+    stride = columns + 1
+    return x.reshape(*leading, rows * columns)[..., : min(rows, columns) * stride : stride]
 
 
 def solve_lower(factor: Any, y: Any) -> Any:
@@ -76,6 +80,8 @@ def _diag_matrix(x: Value) -> Value:
 
 def _add_diag(matrix: Value, added: Value) -> Value:
     rows, columns = matrix.shape
+    if added.shape not in ((), (min(rows, columns),)):
+        raise mismatch(matrix, added)
     positions = np.minimum(np.arange(rows), min(rows, columns) - 1)
     on_diagonal = np.eye(rows, columns, dtype=bool)
 
@@ -163,7 +169,7 @@ FUNCTIONS: dict[str, Function] = {
     "dot_product": partial(_dot, None, ""),
     "dot_self": partial(_dot, None, ""),
     "eigenvalues_sym": _square(lambda x: xp.linalg("eigh", symmetric(x))[0], "r"),
-    "eigenvectors_sym": _square(lambda x: xp.linalg("eigh", symmetric(x))[1]),
+    "eigenvectors_sym": _square(eigenvectors),
     "gp_exp_quad_cov": partial(_kernel, lambda square: xp.exp(-0.5 * square), True),
     "gp_exponential_cov": partial(_kernel, lambda r: xp.exp(-r), False),
     "gp_matern32_cov": partial(_kernel, lambda r: (1 + 3**0.5 * r) * xp.exp(-(3**0.5) * r), False),

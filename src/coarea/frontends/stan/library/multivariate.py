@@ -33,28 +33,41 @@ def _half_log_det(factor: Any) -> Any:
     return log(diagonal(factor)).sum(axis=1)
 
 
+def _is_regular(factor: Any) -> Any:
+    return (log(diagonal(factor)) > -np.inf).all(axis=1)
+
+
+def _is_factor(x: Any) -> Any:
+    return _is_regular(x) & (xp.triu(x, 1) == 0).all(axis=(1, 2))
+
+
 def _whitened(y: Any, mu: Any, factor: Any) -> Any:
     y, mu, _ = _vectors(y, mu, factor[:, 0])
     return (solve_lower(factor, xp.swapaxes(y - mu, 1, 2)) ** 2).sum(axis=1)
 
 
-def _normal(y: Any, mu: Any, factor: Any) -> Density:
+def _normal(y: Any, mu: Any, factor: Any, is_given: bool = True) -> Density:
     constant = -y.shape[-1] * LOG_ROOT_TWO_PI
-    return (constant, -_half_log_det(factor)[:, None], -0.5 * _whitened(y, mu, factor)), ()
+    summands = constant, -_half_log_det(factor)[:, None], -0.5 * _whitened(y, mu, factor)
+    if is_given and y.ndim == mu.ndim == 2:  # Stan checks the factor only for arrays of vectors.
+        return summands, ()
+    return summands, [(_is_factor if is_given else _is_regular)(factor)[:, None]]
 
 
 def _normal_precision(y: Any, mu: Any, precision: Any) -> Density:
     y, mu = _vectors(y, mu)
     squares = (((y - mu) @ precision) * (y - mu)).sum(axis=2)
-    half = _half_log_det(cholesky(precision))[:, None]
-    return (-y.shape[-1] * LOG_ROOT_TWO_PI, half, -0.5 * squares), ()
+    factor = cholesky(precision)
+    summands = -y.shape[-1] * LOG_ROOT_TWO_PI, _half_log_det(factor)[:, None], -0.5 * squares
+    return summands, [_is_regular(factor)[:, None]]
 
 
 def _student_t(y: Any, nu: Any, mu: Any, factor: Any) -> Density:
     k, nu = y.shape[-1], 1.0 * nu[:, None]
     constant = lgamma((nu + k) / 2) - lgamma(nu / 2) - k / 2 * log(nu)
     kernel = -(nu + k) / 2 * xp.log1p(_whitened(y, mu, factor) / nu)
-    return (constant, -k / 2 * np.log(np.pi), -_half_log_det(factor)[:, None], kernel), [nu > 0]
+    summands = constant, -k / 2 * np.log(np.pi), -_half_log_det(factor)[:, None], kernel
+    return summands, [nu > 0, _is_factor(factor)[:, None]]
 
 
 def _dirichlet(theta: Any, alpha: Any) -> Density:
@@ -118,7 +131,10 @@ def _lkj(factor: Any, eta: Any, is_factor: bool) -> Density:
     shape = eta[:, None] + (rest - 1) / 2
     log_volume = (rest * ((2 * shape - 1) * np.log(2) + log_beta(shape, shape))).sum(axis=1)
     powers = 2 * eta[:, None] - 2 + is_factor * (rest - 1)
-    return (-log_volume, (powers * log(diagonal(factor)[:, 1:])).sum(axis=1)), [eta > 0]
+    conditions = [eta > 0, _is_factor(factor)]
+    if not is_factor:
+        conditions.append((abs((factor**2).sum(axis=2) - 1) <= 1e-8).all(axis=1))
+    return (-log_volume, (powers * log(diagonal(factor)[:, 1:])).sum(axis=1)), conditions
 
 
 def _wishart(sign: int, is_factor: bool, w: Any, nu: Any, s: Any) -> Density:
@@ -134,7 +150,7 @@ def _wishart(sign: int, is_factor: bool, w: Any, nu: Any, s: Any) -> Density:
     ]
     if is_factor:
         summands += [k * np.log(2), (np.arange(k, 0, -1) * log(diagonal(w))).sum(axis=1)]
-    return summands, [nu > k - 1]
+    return summands, [nu > k - 1, _is_factor(w), _is_factor(s)]
 
 
 def hmm_marginal(log_omegas: Any, transitions: Any, start: Any) -> Any:
@@ -160,7 +176,7 @@ FAMILIES: dict[str, Function] = {
     "inv_wishart_cholesky": lambda *x: _wishart(-1, True, *x),
     "lkj_corr": lambda y, eta: _lkj(cholesky(y), eta, False),
     "lkj_corr_cholesky": lambda y, eta: _lkj(y, eta, True),
-    "multi_normal": lambda y, mu, sigma: _normal(y, mu, cholesky(sigma)),
+    "multi_normal": lambda y, mu, sigma: _normal(y, mu, cholesky(sigma), is_given=False),
     "multi_normal_cholesky": _normal,
     "multi_normal_prec": _normal_precision,
     "multi_student_t": lambda y, nu, mu, sigma: _student_t(y, nu, mu, cholesky(sigma)),

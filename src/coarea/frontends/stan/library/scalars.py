@@ -8,6 +8,8 @@ import numpy as np
 from coarea.frontends.stan.values import Function, Value, constant, elementwise, xp
 
 SQRT_TWO = np.sqrt(2.0)
+# A product of more consecutive numbers overflows.
+_MAX_FACTORS = 200
 
 
 def log1p_exp(x: Any) -> Any:
@@ -53,6 +55,13 @@ def log_choose(n: Any, k: Any) -> Any:
     return xp.gammaln(n + 1.0) - xp.gammaln(k + 1.0) - xp.gammaln(n - k + 1.0)
 
 
+def _factorial(step: int, x: Any, n: Any) -> Any:
+    """x (x + step) (x + 2 step) … with n factors, of any signs."""
+    count = min(n.max(initial=0), _MAX_FACTORS) if isinstance(n, np.ndarray) else _MAX_FACTORS
+    k = np.arange(count)
+    return xp.where(k < n[..., None], x[..., None] + step * k, 1.0).prod(axis=-1)
+
+
 def sqrt(x: Any) -> Any:
     """As in Stan, the slope at zero is zero. An underflow would otherwise spoil the gradient."""
     return xp.where(x == 0, 0.0, xp.sqrt(xp.where(x == 0, 1.0, x)))
@@ -65,9 +74,9 @@ _ON_REALS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME
     "Phi": xp.ndtr,
     "Phi_approx": lambda x: xp.expit(0.07056 * x**3 + 1.5976 * x),
     "beta": lambda a, b: xp.exp(log_beta(a, b)),
-    "binary_log_loss": lambda y, p: -xp.log(xp.where(y == 1, p, 1 - p)),
+    "binary_log_loss": lambda y, p: -xp.log(xp.where(y == 0, 1 - p, p)),
     "choose": lambda n, k: xp.rint(xp.exp(log_choose(n, k))).astype(int),
-    "falling_factorial": lambda x, n: xp.exp(xp.gammaln(x + 1) - xp.gammaln(x - n + 1)),
+    "falling_factorial": partial(_factorial, -1),
     "fdim": lambda x, y: xp.where(x > y, x - y, 0.0),
     "fma": lambda x, y, z: x * y + z,
     "gamma_p": xp.gammainc,
@@ -97,7 +106,7 @@ _ON_REALS: dict[str, Function] = {name: getattr(xp, name) for name in _SAME_NAME
     "log_inv_logit": log_inv_logit,
     "log_inv_logit_diff": lambda x, y: log_inv_logit(x) + log_inv_logit(-y) + log1m_exp(y - x),
     "log_rising_factorial": lambda x, n: xp.gammaln(x + n) - xp.gammaln(x),
-    "rising_factorial": lambda x, n: xp.exp(xp.gammaln(x + n) - xp.gammaln(x)),
+    "rising_factorial": partial(_factorial, 1),
     "round": lambda x: xp.sign(x) * xp.floor(xp.abs(x) + 0.5),
     "sqrt": sqrt,
     "std_normal_qf": xp.ndtri,

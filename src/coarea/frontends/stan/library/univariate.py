@@ -22,10 +22,11 @@ log, exp, lgamma = xp.log, xp.exp, xp.gammaln
 LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 
 DOMAINS: dict[str, Function] = {
-    "real": lambda x: True,
+    "real": lambda x: x == x,
     "positive": lambda x: x > 0,
     "nonnegative": lambda x: x >= 0,
     "unit": lambda x: (x >= 0) & (x <= 1),
+    "proportion": lambda x: (x > 0) & (x < 1),
 }
 
 
@@ -33,8 +34,10 @@ class Family(NamedTuple):
     domains: str
     """Of the variate and of each parameter. Stan rejects anything else."""
     summands: Function
+    relation: Function | None = None
+    """Stan also rejects arguments that do not meet this condition."""
     support: Function | None = None
-    """A condition between the arguments."""
+    """Where this condition fails, the density is zero and Stan raises no error."""
 
 
 def _student_t(y: Any, nu: Any, mu: Any, sigma: Any) -> Sequence[Any]:
@@ -97,9 +100,16 @@ def _at_most(y: Any, n: Any, *rest: Any) -> Any:
     return y <= n
 
 
+def _is_positive(y: Any, *rest: Any) -> Any:
+    """The log of a parameter stays exact where the parameter itself rounds to zero."""
+    return log(y) > -np.inf
+
+
 CONTINUOUS = {
     "beta": Family("unit positive positive", _beta),
-    "beta_proportion": Family("unit unit positive", lambda y, m, k: _beta(y, m * k, (1 - m) * k)),
+    "beta_proportion": Family(
+        "unit proportion positive", lambda y, m, k: _beta(y, m * k, (1 - m) * k)
+    ),
     "cauchy": _located(lambda z: -xp.log1p(z**2), -np.log(np.pi)),
     "chi_square": Family("nonnegative positive", lambda y, nu: _gamma(y, nu / 2, 0.5)),
     "double_exponential": _located(lambda z: -abs(z), -np.log(2)),
@@ -109,24 +119,27 @@ CONTINUOUS = {
         "positive positive positive",
         lambda y, a, s: (log(a), a * log(s), -(a + 1) * log(y), -((s / y) ** a)),
     ),
-    "gamma": Family("nonnegative positive positive", _gamma),
+    "gamma": Family("real positive positive", _gamma, _is_positive),
     "gumbel": _located(lambda z: -z - exp(-z)),
-    "inv_chi_square": Family("positive positive", lambda y, nu: _inv_gamma(y, nu / 2, 0.5)),
-    "inv_gamma": Family("positive positive positive", _inv_gamma),
+    "inv_chi_square": Family(
+        "real positive", lambda y, nu: _inv_gamma(y, nu / 2, 0.5), support=_is_positive
+    ),
+    "inv_gamma": Family("real positive positive", _inv_gamma, support=_is_positive),
     "logistic": _located(lambda z: -z - 2 * log1p_exp(-z)),
     "loglogistic": Family(
         "positive positive positive",
         lambda y, a, b: (log(b / a), (b - 1) * log(y / a), -2 * log1p_exp(b * log(y / a))),
     ),
     "lognormal": Family(
-        "positive real positive",
+        "nonnegative real positive",
         lambda y, mu, s: (-LOG_ROOT_TWO_PI, -log(s), -log(y), -0.5 * ((log(y) - mu) / s) ** 2),
+        support=_is_positive,
     ),
     "normal": _located(lambda z: -0.5 * z**2, -LOG_ROOT_TWO_PI),
     "pareto": Family(
         "real positive positive",
         lambda y, low, a: (log(a), a * log(low), -(a + 1) * log(y)),
-        lambda y, low, a: y >= low,
+        support=lambda y, low, a: y >= low,
     ),
     "pareto_type_2": Family(
         "real real positive positive",
@@ -137,7 +150,9 @@ CONTINUOUS = {
         "positive positive", lambda y, s: (log(y), -2 * log(s), -0.5 * (y / s) ** 2)
     ),
     "scaled_inv_chi_square": Family(
-        "positive positive positive", lambda y, nu, s: _inv_gamma(y, nu / 2, nu * s**2 / 2)
+        "real positive positive",
+        lambda y, nu, s: _inv_gamma(y, nu / 2, nu * s**2 / 2),
+        support=_is_positive,
     ),
     "skew_double_exponential": Family(
         "real real positive unit",
@@ -152,24 +167,28 @@ CONTINUOUS = {
     "std_normal": Family("real", lambda y: (-LOG_ROOT_TWO_PI, -0.5 * y**2)),
     "student_t": Family("real positive real positive", _student_t),
     "uniform": Family(
-        "real real real", lambda y, a, b: (-log(b - a),), lambda y, a, b: (a <= y) & (y <= b)
+        "real real real",
+        lambda y, a, b: (-log(b - a),),
+        lambda y, a, b: a < b,
+        lambda y, a, b: (a <= y) & (y <= b),
     ),
     "von_mises": Family(
         "real real nonnegative",
         lambda y, mu, k: (-2 * LOG_ROOT_TWO_PI, -log(xp.i0e(k)) - k, k * xp.cos(y - mu)),
     ),
     "weibull": Family(
-        "nonnegative positive positive",
+        "real positive positive",
         lambda y, a, s: (log(a), -a * log(s), times_log(a - 1, y), -((y / s) ** a)),
+        support=lambda y, a, s: y >= 0,
     ),
 }
 DISCRETE = {
     "bernoulli": Family("unit unit", _bernoulli),
     "bernoulli_logit": Family("unit real", lambda y, alpha: (log_inv_logit((2 * y - 1) * alpha),)),
     "beta_binomial": Family(
-        "nonnegative nonnegative positive positive",
+        "real nonnegative positive positive",
         lambda y, n, a, b: (log_choose(n, y), log_beta(y + a, n - y + b), -log_beta(a, b)),
-        _at_most,
+        support=lambda y, n, a, b: (y >= 0) & (y <= n),
     ),
     "binomial": Family("nonnegative nonnegative unit", _binomial, _at_most),
     "binomial_logit": Family(
@@ -192,10 +211,15 @@ DISCRETE = {
 FAMILIES = CONTINUOUS | DISCRETE
 
 
+def is_met(condition: Any) -> bool:
+    """Whether the data alone meet it."""
+    return isinstance(condition, np.ndarray | np.bool_) and bool(condition.all())
+
+
 def restricted(value: Any, conditions: Sequence[Any]) -> Any:
     """Minus infinity where a condition fails. Those that the data meet cost nothing."""
     for holds in conditions:
-        if not (isinstance(holds, bool | np.ndarray | np.bool_) and np.all(holds)):
+        if not is_met(holds):
             value = xp.where(holds, value, -np.inf)
     return value
 
@@ -209,11 +233,22 @@ def total(summands: Sequence[Any], is_normalised: bool) -> Any:
     return sum(rest, first)
 
 
-def log_density(name: str, is_normalised: bool, *arrays: Any) -> Any:
+def conditions(name: str, *arrays: Any, checks_nan: bool = True) -> list[Any]:
+    """What Stan requires of the arguments."""
     family = FAMILIES[name]
-    conditions = [
-        DOMAINS[x](array) for x, array in zip(family.domains.split(), arrays, strict=True)
-    ]
-    conditions += [family.support(*arrays)] if family.support else []
-    value = restricted(total(family.summands(*arrays), is_normalised), conditions)
-    return xp.broadcast_to(value, np.broadcast_shapes(*(x.shape for x in arrays)))
+    pairs = zip(family.domains.split(), arrays, strict=True)
+    found = [DOMAINS[domain](x) for domain, x in pairs if checks_nan or domain != "real"]
+    return [*found, family.relation(*arrays)] if family.relation else found
+
+
+def log_density(name: str, is_normalised: bool, y: Any, *parameters: Any) -> Any:
+    family, shape = FAMILIES[name], np.broadcast_shapes(y.shape, *(x.shape for x in parameters))
+    # A NaN among the arguments shows in the result by itself.
+    needed = conditions(name, y, *parameters, checks_nan=False)
+    if family.support:
+        needed.append(family.support(y, *parameters))
+        if not is_met(needed[-1]):
+            # In a mixture the slope must be zero there, and the formula's may be NaN.
+            y = xp.where(needed[-1], y, float(name in CONTINUOUS))
+    value = total(family.summands(y, *parameters), is_normalised)
+    return xp.broadcast_to(restricted(value, needed), shape)

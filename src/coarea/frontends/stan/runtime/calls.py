@@ -11,7 +11,7 @@ from coarea.frontends.stan.language.syntax import Node, parts, word
 from coarea.frontends.stan.library import containers, odes
 from coarea.frontends.stan.runtime.lanes import Lanes
 from coarea.frontends.stan.runtime.memory import Store
-from coarea.frontends.stan.values import UnsupportedError, Value, constant, xp
+from coarea.frontends.stan.values import UnsupportedError, Value, constant
 
 if TYPE_CHECKING:
     from coarea.frontends.stan.runtime.statements import Machine
@@ -93,10 +93,7 @@ def _apart(machine: "Machine", name: str, values: Any) -> Value:
     """Run a function inside a solver. A `reject` there makes its result NaN."""
     inner = type(machine)(machine.source, machine.functions)
     result: Any = invoke(inner, name, values, Lanes())
-    guards = sum(xp.sum(entry.term) for entry in inner.ledger)
-    return (
-        Value(xp.where(guards == 0, result.array, np.nan), result.axes) if inner.ledger else result
-    )  # type: ignore[no-any-return]
+    return inner.unless_rejected(result)
 
 
 def _reduce_sum(function: Any, items: Value, grain_size: Value, *shared: Value) -> Any:

@@ -15,6 +15,7 @@ from coarea.frontends.stan.runtime.memory import Heap, Store, Variable, unassign
 from coarea.frontends.stan.runtime.places import Index, Place
 from coarea.frontends.stan.values import (
     RaggedError,
+    StanError,
     UnsupportedError,
     Value,
     apply,
@@ -89,6 +90,8 @@ class Evaluator:
         if node.data == "call" and self._is_built_in(parts(node)[0], _SLICES):
             name, (inner, *rest) = parts(node)[0], parts(parts(node)[1])
             place, numbers = self.locate(inner, lanes), [self.evaluate(x, lanes) for x in rest]
+            if any(x.is_data and (x.array < 0).any() for x in numbers):
+                raise StanError(f"an argument of {str(name)!r} is negative.")
             return place.indexed(_SLICES[name](place.shape, *numbers), may_fill)
         return Place.of("the expression", Variable(self.heap, lanes, self.evaluate(node, lanes)))
 
@@ -104,8 +107,15 @@ class Evaluator:
             return builtin.find(name)(*self._filled(arguments, lanes))
         if name in containers.SIZES and root_name(arguments[0]):
             return containers.SIZES[name](self.locate(arguments[0], lanes))  # type: ignore[no-any-return]
-        function = builtin.find(name)
-        return function(*(self.evaluate(x, lanes) for x in arguments))
+        function, values = builtin.find(name), [self.evaluate(x, lanes) for x in arguments]
+        result: Value = function(*values)
+        if arguments:
+            self.check_call(name, arguments[0], values, lanes)
+        return result
+
+    def check_call(self, name: str, node: Node, values: list[Value], lanes: Lanes) -> None:
+        """Reject the point unless the arguments of this built-in function are in its domain."""
+        raise NotImplementedError
 
     def _is_built_in(self, name: str, among: Container[str]) -> bool:
         return name in among and name not in self.functions

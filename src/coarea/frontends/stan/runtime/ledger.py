@@ -7,7 +7,11 @@ from typing import Any, Literal
 from coarea.frontends.stan.language.syntax import Node
 from coarea.frontends.stan.runtime.memory import Store
 
-Role = Literal["density", "target", "jacobian", "guard"]
+Role = Literal["density", "target", "jacobian", "guard", "domain", "tail"]
+"""A guard is written in the program, and a domain is that of a built-in function.
+
+A tail adds nothing to the density: it notes the log of a probability that Stan may get inexactly.
+"""
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from coarea.frontends.stan.language.syntax import (
     text_of,
     word,
 )
-from coarea.frontends.stan.library import operators
+from coarea.frontends.stan.library import domains, operators
 from coarea.frontends.stan.runtime import calls, densities
 from coarea.frontends.stan.runtime.expressions import Evaluator, grouping
 from coarea.frontends.stan.runtime.lanes import Lanes
@@ -87,6 +87,23 @@ class Machine(Evaluator):
         result = calls.call(self, name, arguments, lanes)
         name = calls.defined_name(name) if self.keeps_constants else name
         return result or super().call(name, arguments, lanes)
+
+    def check_call(self, name: str, node: Node, values: list[Value], lanes: Lanes) -> None:
+        if logs := domains.log_tails(name, values):
+            densities.note_tail(self, node, logs, lanes)
+        holds = domains.accepts(name, values)
+        if holds is None or (holds.is_data and holds.array.all()):
+            return
+        if holds.is_data and lanes.mask is None:
+            raise StanError(f"an argument of {name!r} is outside its domain.")
+        densities.guard(self, node, "domain", holds, lanes, "domain")
+
+    def unless_rejected(self, value: Value) -> Value:
+        """NaN if anything that has run so far rejects the point."""
+        guards = [xp.sum(x.term) for x in self.ledger if x.role in ("guard", "domain")]
+        return (
+            Value(xp.where(sum(guards) == 0, value.array, np.nan), value.axes) if guards else value
+        )
 
     def iterate(self, body: Node, lanes: Lanes, bound: dict[str, Value]) -> None:
         self._iterations += 1

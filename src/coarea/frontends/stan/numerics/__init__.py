@@ -1,0 +1,1 @@
+"""What the form of a traced program shows, though floating point would lose it."""

@@ -1,0 +1,188 @@
+"""Prove conditions by interval arithmetic, so that the density need not test them."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from scipy.special import expit
+
+from coarea.model.traced import Traced
+
+REARRANGING = frozenset(
+    {"broadcast_in_dim", "concatenate", "copy", "gather", "reshape", "rev", "slice", "squeeze"}
+    | {"stack", "stop_gradient", "tile", "transpose"}
+)
+"""The operations that only move the elements of their real operands."""
+
+
+class Range(NamedTuple):
+    """Holds every element of an array, in exact arithmetic. None stands for one that may be NaN."""
+
+    low: float
+    high: float
+    is_open: bool = False
+
+
+_REALS, _EITHER = Range(-np.inf, np.inf, True), Range(0, 1)
+_NO, _YES = Range(0, 0), Range(1, 1)
+
+
+def always_true(conditions: Traced) -> set[str]:
+    """The keys of a dict of truth values that hold at any finite argument."""
+    jaxpr = conditions.code.jaxpr
+    given = dict(zip(jaxpr.constvars, map(_of_data, conditions.constants), strict=True))
+    with np.errstate(all="ignore"):
+        found = _run(jaxpr, given | dict.fromkeys(jaxpr.invars, _REALS))
+    is_true = jax.tree.unflatten(jax.tree.structure(conditions.types), [x == _YES for x in found])
+    return {name for name, holds in is_true.items() if holds}
+
+
+def _run(jaxpr: Jaxpr, ranges: dict[Any, Range | None]) -> list[Range | None]:
+    def read(variable: Any) -> Range | None:
+        return _of_data(variable.val) if isinstance(variable, Literal) else ranges.get(variable)
+
+    for equation in jaxpr.eqns:
+        operands = [read(x) for x in equation.invars]
+        if equation.primitive.name in ("jit", "custom_jvp_call"):
+            inner = next(iter(jaxprs_in_params(equation.params)))
+            results = _run(inner, dict(zip(inner.invars, operands, strict=False)))
+        else:
+            results = [_result(equation, operands)] * len(equation.outvars)
+        ranges.update(zip(equation.outvars, results, strict=True))
+    return [read(x) for x in jaxpr.outvars]
+
+
+def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
+    name, result = equation.primitive.name, equation.outvars[0]
+    if name == "select_n":
+        return _hull(
+            operands[1:]
+            if operands[0] not in (_NO, _YES)
+            else [operands[1 + (operands[0] == _YES)]]
+        )
+    if name in REARRANGING or name in (
+        "reduce_and",
+        "reduce_max",
+        "reduce_min",
+        "split",
+        "unstack",
+    ):
+        return _hull(operands[:1] if name == "gather" else operands)
+    if name == "convert_element_type" and equation.params["new_dtype"] == np.float64:
+        return operands[0]  # type: ignore[no-any-return]
+    if name == "eq" and equation.invars[0] is equation.invars[1] and operands[0]:
+        return _YES
+    if name == "integer_pow" and operands[0]:
+        return _power(operands[0], equation.params["y"])
+    if name in _RULES and None not in operands:
+        return _RULES[name](*operands)
+    return _EITHER if getattr(result.aval, "dtype", None) == np.bool_ else None
+
+
+def _of_data(array: Any) -> Range | None:
+    array = np.asarray(array, float)
+    if np.isnan(array).any():
+        return None
+    return Range(array.min(), array.max()) if array.size else _REALS
+
+
+def _hull(ranges: Sequence[Any]) -> Range | None:
+    if None in ranges:
+        return None
+    low, high = min(x.low for x in ranges), max(x.high for x in ranges)
+    return Range(low, high, all(x.is_open or low < x.low <= x.high < high for x in ranges))
+
+
+def _add(x: Range, y: Range) -> Range:
+    low, high = np.fmax(x.low + y.low, -np.inf), np.fmin(x.high + y.high, np.inf)
+    return Range(low, high, x.is_open or y.is_open)
+
+
+def _negative(x: Range) -> Range:
+    return Range(-x.high, -x.low, x.is_open)
+
+
+def _multiply(x: Range, y: Range) -> Range:
+    ends = [a * b if a and b else 0.0 for a, b in product(x[:2], y[:2])]
+    has_zero = any(not z.is_open and z.low <= 0 <= z.high for z in (x, y))
+    low, high = min(ends), max(ends)
+    return Range(low, high, ((x.is_open or y.is_open) and not has_zero) or low == -high == -np.inf)
+
+
+def _abs(x: Range) -> Range:
+    if x.low >= 0:
+        return x
+    if x.high <= 0:
+        return _negative(x)
+    # Unless data put it there, an element is at the single point 0 with no probability.
+    return Range(0, max(-x.low, x.high), x.is_open)
+
+
+def _power(x: Range, exponent: int) -> Range:
+    if exponent < 0:
+        x, exponent = _reciprocal(x), -exponent
+    x = x if exponent % 2 else _abs(x)
+    return Range(*np.power(x[:2], float(exponent)), x.is_open) if exponent else _YES
+
+
+def _reciprocal(x: Range) -> Range:
+    return Range(*np.divide(1.0, [x.high, abs(x.low)]), x.is_open) if x.low >= 0 else _REALS
+
+
+def _increasing(function: Callable[[Any], Any], start: float = -np.inf) -> Callable[..., Any]:
+    return lambda x: Range(*function(np.array(x[:2])), x.is_open) if x.low >= start else None
+
+
+def _sum(x: Range) -> Range:
+    low, high = 0 if x.low >= 0 else -np.inf, 0 if x.high <= 0 else np.inf
+    return Range(low, high, x.is_open or x.low > 0 or x.high < 0)
+
+
+def _less(x: Range, y: Range) -> Range:
+    if x.high < y.low or (x.high == y.low and (x.is_open or y.is_open)):
+        return _YES
+    return _NO if x.low >= y.high else _EITHER
+
+
+def _not(x: Range) -> Range:
+    return Range(1 - x.high, 1 - x.low)
+
+
+def _unequal(x: Range, y: Range) -> Range:
+    return _YES if _YES in (_less(x, y), _less(y, x)) else _EITHER
+
+
+_RULES: dict[str, Callable[..., Range | None]] = {
+    "abs": _abs,
+    "add": _add,
+    "and": lambda x, y: Range(min(x.low, y.low), min(x.high, y.high)),
+    "cumsum": _sum,
+    "div": lambda x, y: _multiply(x, _reciprocal(y)),
+    "dot_general": lambda x, y: _sum(_multiply(x, y)),
+    "eq": lambda x, y: _not(_unequal(x, y)),
+    "exp": _increasing(np.exp),
+    "expm1": _increasing(np.expm1),
+    "ge": lambda x, y: _not(_less(x, y)),
+    "gt": lambda x, y: _less(y, x),
+    "le": lambda x, y: _not(_less(y, x)),
+    "log": _increasing(np.log, 0),
+    "log1p": _increasing(np.log1p, -1),
+    "logistic": _increasing(expit),
+    "lt": _less,
+    "mul": _multiply,
+    "ne": _unequal,
+    "neg": _negative,
+    "not": _not,
+    "or": lambda x, y: Range(max(x.low, y.low), max(x.high, y.high)),
+    "reduce_sum": _sum,
+    "sqrt": _increasing(np.sqrt, 0),
+    "square": lambda x: _power(x, 2),
+    "sub": lambda x, y: _add(x, _negative(y)),
+    "tanh": _increasing(np.tanh),
+    **dict.fromkeys(("cos", "sin"), lambda x: Range(-1, 1)),
+    **dict.fromkeys(("max", "min"), lambda x, y: _hull([x, y])),
+    **dict.fromkeys(("atan", "erf", "erfc", "lgamma"), lambda x: _REALS),
+}

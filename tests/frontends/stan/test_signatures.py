@@ -1,0 +1,91 @@
+"""Each built-in function, in each signature, gives Stan's result and rejects what Stan rejects.
+
+The reference is stanli with its stand-ins. Set COAREA_ALL_SIGNATURES=1 to try every combination
+of types; otherwise a function with many has each type once in each place.
+"""
+
+import os
+import re
+
+import numpy as np
+import pytest
+
+from coarea.frontends.stan.library import builtin, cumulative, multivariate, univariate
+from tests.frontends.stan.calls import POINTS, REJECTED, Call, digest, signatures
+
+SIGNATURES = signatures()
+TRIES_ALL = bool(os.environ.get("COAREA_ALL_SIGNATURES"))
+GROUPS = [sorted(SIGNATURES)[start::4] for start in range(4)]
+
+
+def chosen(name):
+    listed = SIGNATURES[name]
+    if TRIES_ALL or len(listed) <= 8:
+        return listed
+    seen, found = set(), []
+    for number in np.random.default_rng(0).permutation(len(listed)):
+        if places := set(enumerate(listed[number])) - seen:
+            seen |= places
+            found.append(listed[number])
+    return found
+
+
+def is_exempt(call, point, ours):
+    return False
+
+
+def differences(call, results, block):
+    """Each point at which coarea's result or slope is not Stan's, in words."""
+    pairs = zip(call.points, results, call.stan(block), strict=True)
+    for number, (point, (ours, slope), (stans, stans_slope)) in enumerate(pairs):
+        value = np.nan if ours is REJECTED else digest(np.asarray(ours))
+        if is_exempt(call, point, ours) or not (np.isfinite(value) or np.isfinite(stans)):
+            continue
+        if not np.isclose(value, stans, rtol=1e-7, atol=1e-9):
+            yield f"{call} at {point}: {value} for {stans}. {stans_slope}"
+        elif slope is not None and number < POINTS // 2 and np.isfinite(stans_slope).all():
+            limit = 1e-3 if re.search("cdf|probit|gamma_[pq]", call.name) else 1e-6
+            if not np.allclose(slope, stans_slope, 0, limit * (1 + abs(stans_slope).max(initial=0))):
+                yield f"{call} at {point}: the slope {slope} for {stans_slope}"
+
+
+def on_data(call, block="generated quantities"):
+    block = "transformed data" if call.name.startswith("linspaced") else block
+    return differences(call, [(call.on_data(x), None) for x in call.points], block)
+
+
+def test_the_table_has_every_function():
+    families = [*univariate.FAMILIES, *multivariate.FAMILIES, *builtin.REGRESSIONS]
+    assert builtin.FUNCTIONS.keys() <= SIGNATURES.keys()
+    assert [x for x in families if not {f"{x}_lpdf", f"{x}_lpmf"} & SIGNATURES.keys()] == []
+    tails = {f"{x}_{suffix}" for x in cumulative.TAILS for suffix in ("cdf", "lcdf", "lccdf")}
+    assert tails <= SIGNATURES.keys()
+
+
+def test_each_function_in_one_signature():
+    calls = [Call(name, listed[0], 0) for name, listed in SIGNATURES.items()]
+    assert [x for call in calls for x in on_data(call)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", GROUPS, ids=range(4))
+def test_each_signature_on_data(names):
+    calls = [
+        Call(name, kinds, variant)
+        for name in names
+        for number, kinds in enumerate(chosen(name))
+        for variant in (range(4) if len(SIGNATURES[name]) <= 8 else [number % 4])
+    ]
+    assert [x for call in calls for x in on_data(call)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", GROUPS, ids=range(4))
+def test_each_function_on_parameters(names):
+    calls = [
+        Call(name, kinds, 0)
+        for name in names
+        for kinds in (chosen(name) if TRIES_ALL else SIGNATURES[name][:1])
+        if any(x[-1] != "i" for x in kinds) and not name.startswith("linspaced")
+    ]
+    assert [x for call in calls for x in differences(call, call.on_parameters(), "model")] == []
