@@ -16,6 +16,7 @@ import numpy as np
 from coarea.compilation import QUICK
 from coarea.frontends.stan.language.source import Source
 from coarea.frontends.stan.language.syntax import parse
+from coarea.frontends.stan.library.accuracy import FAR_TAIL, log_tails
 from coarea.frontends.stan.reference import Reference, StanliError
 from coarea.frontends.stan.runtime.lanes import Lanes
 from coarea.frontends.stan.runtime.statements import Machine
@@ -132,10 +133,21 @@ class Call:
                 return self._evaluate([x[None] for x in point], Lanes())[0].axes
         return None
 
+    def is_far_out(self, point):
+        """Whether coarea knows that Stan is no reference at this point."""
+        values = [Value(x[None], axes(kind)) for kind, x in zip(self.kinds, point, strict=True)]
+        with np.errstate(all="ignore"):
+            logs = log_tails(self.name, values)
+        return bool(logs and (logs.array < FAR_TAIL).any())
+
     def on_data(self, point):
         try:
             result, is_accepted = self._evaluate([x[None] for x in point], Lanes())
-        except StanError:
+        except (
+            StanError,
+            ValueError,
+            ZeroDivisionError,
+        ):  # A statement reports each with its line.
             return REJECTED
         return result.array[0] if np.all(is_accepted) else REJECTED
 
@@ -168,8 +180,23 @@ class Call:
         turned = (np.swapaxes(x, -1, -2) if "m" in self.kinds[i] else x for i, x in arrays.items())
         return np.concatenate([np.zeros(0), *(x.ravel() for x in turned)])
 
+    def along_domain(self, point, slope):
+        """A slope is defined only in the directions that keep a matrix symmetric or triangular."""
+        parts, start = [], 0
+        for kind, x in zip(self.kinds, point, strict=True):
+            if kind[-1] != "i":
+                part, start = slope[start : start + x.size], start + x.size
+                if kind == "m" and len(x) == len(x.T):
+                    part = part.reshape(x.shape).T
+                    if "_cholesky_" in self.name or not np.triu(x, 1).any():
+                        part = np.tril(part)
+                    elif np.allclose(x, x.T):
+                        part = part + part.T
+                parts.append(part.ravel())
+        return np.concatenate(parts)
+
     def stan(self, block: str) -> Iterator[tuple]:
-        """stanli's digest at each point, where the call is in this block; in the model its slope."""
+        """stanli's digest at each point, with the call in this block; in the model, its slope."""
         is_free = [kind[-1] != "i" and block != "transformed data" for kind in self.kinds]
         declared = ["", ""]
         for i, (kind, x) in enumerate(zip(self.kinds, self.points[0], strict=True)):
@@ -230,12 +257,13 @@ def digest(x):
 def _digests(axes):
     """The same in Stan, for results with these axes; for most results if they are unknown."""
     definitions = ["real digest(real x) { return x; }"]
-    for outer, kind in product(range(3 if axes is None else 6), "xvrm"):
+    for outer, kind in product(range(6), "xvrm"):
         own = "a" * outer + _AXES[kind]
         if (rank := len(own)) and (axes is None or axes.endswith(own)):
             size = "size(x)" if outer or kind != "m" else "rows(x)"
+            array = f"array[{',' * (outer - 1)}] " * bool(outer)
             definitions.append(
-                f"real digest({f'array[{chr(44) * (outer - 1)}] ' * bool(outer)}{_BASES[kind]} x) {{"
+                f"real digest({array}{_BASES[kind]} x) {{"
                 f"real y = {size}; for (j in 1:{size}) y += (2 + sin({rank} * j)) * digest(x[j]);"
                 "return y; }"
             )

@@ -7,7 +7,7 @@ import coarea
 
 @pytest.fixture(scope="session")
 def load(tmp_path_factory):
-    """`from_stan` on a text. It raises unless the density, gradient and derived values are Stan's."""
+    """`from_stan` on a text. It raises unless the results are Stan's."""
 
     def load(code, data=None):
         path = tmp_path_factory.mktemp("stan") / "model.stan"

@@ -10,6 +10,7 @@ import numpy as np
 
 from coarea.compilation import QUICK, jit, on_cpu
 from coarea.errors import ModelError
+from coarea.frontends.stan.library.accuracy import FAR_TAIL
 from coarea.frontends.stan.reference import Reference
 from coarea.frontends.stan.terms import LEAST_TAIL
 from coarea.model.program import Arrays, Program, Values
@@ -20,8 +21,6 @@ _ATTEMPTS = 120
 _RANGES = ((-0.1, 0.1), (-0.5, 0.5), (-1, 1), (-2, 2), (-0.25, 0.25), (-1.5, 1.5))
 # Only if too few of those have any density, as where the bounds of a support are not declared.
 _OTHER_RANGES = ((0, 1), (-2, 2), (1, 3), (-5, 5), (-1, 0), (-15, 15), (0, 10), (-200, 200))
-# Stan subtracts probabilities from 1, which leaves too few digits of one whose log is below this.
-_FAR_TAIL = -16
 # A change in the log density that no number of draws would show.
 _NEGLIGIBLE = 1e-3
 # The comparison runs a few times only, so all that counts is how soon it compiles.
@@ -147,7 +146,7 @@ class Comparison:
             _Results(value, gradient, derived),
             _Results(stan_value, pulled_back, stans),
             [name for name, term in terms.items() if not np.isfinite(term)],
-            min(-distance, derived.pop(LEAST_TAIL)) < _FAR_TAIL,
+            min(-distance, derived.pop(LEAST_TAIL)) < FAR_TAIL,
         )
 
     def _nearby(self, both: _Both) -> list[_Both]:
@@ -187,10 +186,9 @@ class Comparison:
             allowed = self._tolerance * (sizes + 0.1 * sizes.max() + 1e-3)
             worst = self._excess(both, lambda x, name=name: x.derived[name], allowed)  # type: ignore[misc]
             if worst is not None:
-                return (
-                    f"Its {name}{[int(i) + 1 for i in worst] or ''} is "
-                    f"{ours.derived[name][worst]:.9g}, and Stan's is {stans.derived[name][worst]:.9g}"
-                )
+                label = f"{name}{[int(i) + 1 for i in worst] or ''}"
+                value, stans_value = ours.derived[name][worst], stans.derived[name][worst]
+                return f"Its {label} is {value:.9g}, and Stan's is {stans_value:.9g}"
         return None
 
     def _in_gradients(self, both: _Both) -> str | None:
@@ -209,12 +207,14 @@ class Comparison:
         """Stan drops constants from the log density, so only its changes can be compared."""
         ordered = sorted((x for x in results if not x.is_extreme), key=lambda x: abs(x.stans.value))
         for both in ordered[1:]:
-            pair = ordered[0], both
-            distance = abs(np.subtract(*(x.ours.value - x.stans.value for x in pair)))
-            size = 1 + abs(both.ours.value) + abs(both.stans.value) + abs(pair[0].ours.value)
-            distance_left = distance - floor - 1e-2 * self._tolerance * size
-            if distance_left > 0 and distance_left > sum(
-                self._noise(x, lambda x: x.value) for x in pair
+            first = ordered[0]
+            distance = abs(
+                both.ours.value - both.stans.value - first.ours.value + first.stans.value
+            )
+            size = 1 + abs(both.ours.value) + abs(both.stans.value) + abs(first.ours.value)
+            excess = distance - floor - 1e-2 * self._tolerance * size
+            if excess > 0 and excess > sum(
+                self._noise(x, lambda x: x.value) for x in (first, both)
             ):
                 return f"Between two points, their log densities' changes differ by {distance:.3g}"
         return None

@@ -3,11 +3,14 @@
 import base64
 import ctypes
 import json
+import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,8 @@ _LOCATED = re.compile(
     r"(\w+) error in 'string', line (\d+), column (-?\d+).*?:\n(?: +-{9,}\n.*? +-{9,}\n)?(.*)",
     re.DOTALL,
 )
+_INTERPRET = "STANLI_WA_FORCE_INTERP"
+_BUILDING = Lock()
 
 
 class StanliError(ModelError):
@@ -53,11 +58,25 @@ def _without_eval(compiled: str) -> str:
     return f"{header}:{base64.b64encode(edited).decode()}"
 
 
+@contextmanager
+def _interpreting(is_wanted: bool) -> Iterator[None]:
+    """stanli takes this option from the environment only, as it builds a model."""
+    if is_changed := is_wanted and _INTERPRET not in os.environ:
+        os.environ[_INTERPRET] = "1"
+    try:
+        yield
+    finally:
+        if is_changed:
+            del os.environ[_INTERPRET]
+
+
 @dataclass(frozen=True)
 class Reference:
     name: str
     compiled: str
     data: Mapping[str, np.ndarray]
+    is_interpreted: bool = False
+    """Whether its outputs come from stanli's plain interpreter, and not from an optimised graph."""
 
     @classmethod
     def of(
@@ -84,7 +103,7 @@ class Reference:
             return attempt(True)
 
     def __reduce__(self) -> Any:
-        return Reference, (self.name, self.compiled, self.data)
+        return Reference, (self.name, self.compiled, self.data, self.is_interpreted)
 
     @property
     def _model(self) -> Any:
@@ -95,7 +114,11 @@ class Reference:
         """The model, and what stanli has to say of it."""
         data = json.dumps({name: x.tolist() for name, x in self.data.items()})
         try:
-            with warnings.catch_warnings(record=True) as notes:
+            with (
+                _BUILDING,
+                _interpreting(self.is_interpreted),
+                warnings.catch_warnings(record=True) as notes,
+            ):
                 # It warns where it is slow. Where it fails, there is an error below.
                 warnings.simplefilter("always", RuntimeWarning)
                 model = stanli.Model(mir=self.compiled, data=data)

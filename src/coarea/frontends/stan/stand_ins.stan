@@ -124,7 +124,7 @@ array[] int coarea_multinomial_rng(vector p, int n) {
   int left = n;
   if (n < 0 || coarea_zero_if_simplex(p) != 0) reject("out of range");
   for (k in 1:rows(p)) {
-    if (p[k] > 0) counts[k] = binomial_rng(left, fmin(p[k] / sum(p[k:]), 1));
+    counts[k] = binomial_rng(left, fmin(p[k] / sum(p[k:]), 1));
     left -= counts[k];
   }
   return counts;
@@ -144,6 +144,7 @@ row_vector coarea_sub_row(matrix A, int i, int j, int n) { return A[i, j:(j + n 
 
 matrix coarea_symmetrize_from_lower_tri(matrix A) {
   matrix[rows(A), rows(A)] B;
+  if (rows(A) != cols(A)) reject("not square");
   for (i in 1:rows(A)) for (j in 1:rows(A)) B[i, j] = A[max(i, j), min(i, j)];
   return B;
 }

@@ -57,9 +57,8 @@ class Terms:
             guards.setdefault(name, []).append(entry.term)
         self.accepts = {name: (jnp.concatenate(x) == 0).all() for name, x in guards.items()}
         if tails := [x.term.reshape(-1) for x in ledger if x.role == "tail"]:
-            # Minus infinity is no rounding: it comes from outside a support.
             logs = jnp.concatenate(tails)
-            self.least_tail = jnp.where(logs > -np.inf, logs, 0.0).min(initial=0.0)
+            self.least_tail = jnp.where(jnp.isnan(logs), 0.0, logs).min(initial=0.0)
 
     def guarded(self) -> tuple[Values, dict[str, tuple[Any, Any]]]:
         """The terms and normals that `accepts` names, with no density where it is false."""

@@ -19,6 +19,7 @@ from coarea.errors import ModelError
 from coarea.frontends.stan.agreement import Comparison
 from coarea.frontends.stan.blocks import Blocks, read
 from coarea.frontends.stan.data import Data, read_data
+from coarea.frontends.stan.generation import Generator
 from coarea.frontends.stan.language.source import read_source
 from coarea.frontends.stan.language.syntax import UnparsedError, parse, parts, word
 from coarea.frontends.stan.numerics.logarithms import with_exact_logs
@@ -94,16 +95,16 @@ class Translation:
             program = replace(program, verify=self._verify)
         if generated := self.blocks.declared("generated quantities"):
             names = [name for name, _ in generated]
-            self._integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
+            integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
             try:
-                self._generator = Reference.of(
-                    source, tree, self.blocks.data, names, "model", terms.empty
-                )
+                stan = Reference.of(source, tree, self.blocks.data, names, "model", terms.empty)
             except StanliError as error:
                 warn(f"{error} So its generated quantities are left out.", stacklevel=3)
             else:
-                self._columns = self._generator.columns(names)
-                program = replace(program, generate=self._generate if self._columns else None)
+                self._generator = Generator(stan, names, integers)
+                program = replace(
+                    program, generate=self._generate if self._generator.columns else None
+                )
         self.model = Model(program)
 
     def _program(self, blocks: Blocks) -> tuple[Program, Program, Terms]:
@@ -214,9 +215,7 @@ class Translation:
 
         parameters = {name: draws[name] for name in self.model.program.parameters}
         points = np.asarray(jit(jax.vmap(jax.vmap(coordinates)))(parameters))
-        drawn = self._generator.generate(points, self._columns, seed.generate_state(len(points)))
-        is_int = {name for name in self._integers & drawn.keys() if np.isfinite(drawn[name]).all()}
-        return {name: x.astype(int) if name in is_int else x for name, x in drawn.items()}
+        return self._generator(points, seed)
 
 
 @contextmanager

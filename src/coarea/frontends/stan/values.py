@@ -130,7 +130,8 @@ def apply(function: Function, axes: str, *values: Value) -> Value:
 
 def elementwise(function: Function, *values: Value) -> Value:
     """Scalars meet every element of the containers, whose sizes must agree."""
-    widest = max(values, key=lambda value: len(value.axes))
+    # An array of integers that meets a vector gives a vector.
+    widest = max(values, key=lambda value: (len(value.axes), -value.axes.count("a")))
     for value in values:
         if value.shape != widest.shape[: len(value.shape)]:
             raise mismatch(widest, value)

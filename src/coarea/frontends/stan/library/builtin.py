@@ -24,6 +24,7 @@ FUNCTIONS: dict[str, Function] = {
     "elt_divide": INFIX["./"],
     "elt_multiply": INFIX[".*"],
     "hmm_marginal": partial(apply, multivariate.hmm_marginal, ""),
+    "inc_beta": cumulative.inc_beta,
     "multiply": multiply,
     "subtract": INFIX["-"],
 }

@@ -38,6 +38,10 @@ def _log_beta_cdf(a: Any, b: Any, x: Any) -> Any:
     return jnp.where(is_inside, jnp.where(is_direct, small, log1m_exp(small)), ends)
 
 
+def inc_beta(*values: Value) -> Value:
+    return elementwise(lambda *x: exp(_log_beta_cdf(*x)), *(x.real() for x in values))
+
+
 def _student_t(z: Any, nu: Any) -> Any:
     # At the centre the slope below is 0 × ∞, so take the first term of the series there.
     is_central = abs(z) < 1e-5

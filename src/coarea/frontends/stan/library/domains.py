@@ -1,4 +1,4 @@
-"""The arguments for which a built-in function raises an error in Stan, or loses its digits.
+"""The arguments for which a built-in function raises an error in Stan.
 
 After an error Stan rejects the whole point, even if nothing uses the function's result.
 """
@@ -14,11 +14,8 @@ from coarea.frontends.stan.library import builtin, cumulative, multivariate, uni
 from coarea.frontends.stan.library.matrices import cholesky, diagonal, is_symmetric
 from coarea.frontends.stan.library.multivariate import is_simplex
 from coarea.frontends.stan.library.scalars import log_choose
-from coarea.frontends.stan.values import Function, Value, apply, elementwise, flat, padded, xp
+from coarea.frontends.stan.values import Function, Value, apply, flat, padded, xp
 
-INEXACT_FAMILIES = frozenset({"exp_mod_normal", "ordered_probit", "skew_normal"})
-"""The densities that hold a distribution function."""
-_LINKS: dict[str, Function] = {"Phi": lambda x: -(x**2) / 2, "inv_logit": lambda x: -abs(x)}
 _MAX_INT = 2**31 - 1
 
 
@@ -104,21 +101,6 @@ def accepts(name: str, values: list[Value]) -> Value | None:
     if family in univariate.FAMILIES:
         return _elementwise(partial(univariate.conditions, family), values)
     return _in_each_lane(lambda *x: multivariate.FAMILIES[family](*x)[1], values)
-
-
-def log_tails(name: str, values: list[Value]) -> Value | None:
-    """The logs of the probabilities that Stan may subtract from 1 in this call, or let underflow."""
-    if name in _LINKS:
-        return elementwise(_LINKS[name], values[0].real())
-    if not (match := builtin.SUFFIXED.fullmatch(name)):
-        return None
-    family, suffix = match.groups()
-    if suffix == "cdf":
-        logs = cumulative.log_tail(family, "lcdf", values)
-        return elementwise(lambda x: xp.minimum(x, xp.log(-x)), logs)
-    if "cdf" in suffix:
-        return cumulative.log_tail(family, suffix, values)
-    return builtin.log_density(family, values, True) if family in INEXACT_FAMILIES else None
 
 
 def _elementwise(conditions: Function, values: list[Value]) -> Value:

@@ -26,14 +26,19 @@ from coarea.frontends.stan.values import (
 
 def _square(function: Function, axes: str = "rc") -> Function:
     def of_square(x: Value) -> Value:
-        if x.shape[0] != x.shape[1]:
-            raise StanError(f"the matrix must be square, but its size is {list(x.shape)}.")
+        _require_square(x)
         return apply(function, axes, x)
 
     return of_square
 
 
+def _require_square(x: Any) -> None:
+    if x.shape[-2] != x.shape[-1]:
+        raise StanError(f"the matrix must be square, but its size is {list(x.shape[-2:])}.")
+
+
 def is_symmetric(x: Any) -> Any:
+    _require_square(x)
     return (abs(x - xp.swapaxes(x, -1, -2)) <= 1e-8).all(axis=(-1, -2))
 
 
@@ -54,6 +59,7 @@ def diagonal(x: Any) -> Any:
 
 
 def solve_lower(factor: Any, y: Any) -> Any:
+    _require_square(factor)
     return by_lane(partial(jax.scipy.linalg.solve_triangular, lower=True))(factor, y)
 
 

@@ -52,7 +52,7 @@ class _Run:
         return variable.val if isinstance(variable, Literal) else self._values[variable]
 
     def _apply(self, equation: JaxprEqn, operands: Sequence[Any]) -> Any:
-        inputs = [Var(x.aval) for x in equation.invars]
+        inputs: list[Any] = [Var(x.aval) for x in equation.invars]
         alone = self._jaxpr.replace(
             constvars=[],
             invars=inputs,
@@ -98,7 +98,8 @@ class _Run:
 
     def _affine(self, equation: JaxprEqn) -> tuple[Any, float, float] | None:
         """The operand, slope and intercept, if the equation is so simple."""
-        name, (x, *rest) = equation.primitive.name, equation.invars or [None]
+        operands: list[Any] = equation.invars or [None]
+        name, (x, *rest) = equation.primitive.name, operands
         if name == "neg" or (name == "convert_element_type" and x.aval.dtype == np.float64):
             return x, -1.0 if name == "neg" else 1.0, 0.0
         if name not in ("add", "sub", "mul", "div"):

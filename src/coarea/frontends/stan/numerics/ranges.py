@@ -56,7 +56,7 @@ def _run(jaxpr: Jaxpr, ranges: dict[Any, Range | None]) -> list[Range | None]:
 
 
 def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
-    name, result = equation.primitive.name, equation.outvars[0]
+    name, dtype = equation.primitive.name, getattr(equation.outvars[0].aval, "dtype", None)
     if name == "select_n":
         return _hull(
             operands[1:]
@@ -71,7 +71,7 @@ def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
         "unstack",
     ):
         return _hull(operands[:1] if name == "gather" else operands)
-    if name == "convert_element_type" and equation.params["new_dtype"] == np.float64:
+    if name == "convert_element_type" and (dtype == np.float64 or operands[0] in (_NO, _YES)):
         return operands[0]  # type: ignore[no-any-return]
     if name == "eq" and equation.invars[0] is equation.invars[1] and operands[0]:
         return _YES
@@ -79,7 +79,7 @@ def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
         return _power(operands[0], equation.params["y"])
     if name in _RULES and None not in operands:
         return _RULES[name](*operands)
-    return _EITHER if getattr(result.aval, "dtype", None) == np.bool_ else None
+    return _EITHER if dtype == np.bool_ else None
 
 
 def _of_data(array: Any) -> Range | None:
@@ -121,19 +121,24 @@ def _abs(x: Range) -> Range:
     return Range(0, max(-x.low, x.high), x.is_open)
 
 
+def _mapped(monotone: Callable[[Any], Any], x: Range) -> Range:
+    low, high = sorted(monotone(np.array([x.low, x.high], float)))
+    return Range(low, high, x.is_open)
+
+
 def _power(x: Range, exponent: int) -> Range:
     if exponent < 0:
         x, exponent = _reciprocal(x), -exponent
     x = x if exponent % 2 else _abs(x)
-    return Range(*np.power(x[:2], float(exponent)), x.is_open) if exponent else _YES
+    return _mapped(lambda ends: ends**exponent, x) if exponent else Range(1, 1)
 
 
 def _reciprocal(x: Range) -> Range:
-    return Range(*np.divide(1.0, [x.high, abs(x.low)]), x.is_open) if x.low >= 0 else _REALS
+    return _mapped(lambda ends: 1 / abs(ends), x) if x.low >= 0 else _REALS
 
 
 def _increasing(function: Callable[[Any], Any], start: float = -np.inf) -> Callable[..., Any]:
-    return lambda x: Range(*function(np.array(x[:2])), x.is_open) if x.low >= start else None
+    return lambda x: _mapped(function, x) if x.low >= start else None
 
 
 def _sum(x: Range) -> Range:
@@ -151,8 +156,12 @@ def _not(x: Range) -> Range:
     return Range(1 - x.high, 1 - x.low)
 
 
+def _either(x: Range, y: Range) -> Range:
+    return Range(max(x.low, y.low), max(x.high, y.high))
+
+
 def _unequal(x: Range, y: Range) -> Range:
-    return _YES if _YES in (_less(x, y), _less(y, x)) else _EITHER
+    return _either(_less(x, y), _less(y, x))
 
 
 _RULES: dict[str, Callable[..., Range | None]] = {
@@ -176,7 +185,7 @@ _RULES: dict[str, Callable[..., Range | None]] = {
     "ne": _unequal,
     "neg": _negative,
     "not": _not,
-    "or": lambda x, y: Range(max(x.low, y.low), max(x.high, y.high)),
+    "or": _either,
     "reduce_sum": _sum,
     "sqrt": _increasing(np.sqrt, 0),
     "square": lambda x: _power(x, 2),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from coarea.frontends.stan.language.syntax import Node, parts, root_name, summands
-from coarea.frontends.stan.library import builtin, cumulative, domains, operators
+from coarea.frontends.stan.library import accuracy, builtin, cumulative, operators
 from coarea.frontends.stan.runtime import calls
 from coarea.frontends.stan.runtime.lanes import Lanes
 from coarea.frontends.stan.runtime.ledger import Entry, Role
@@ -105,8 +105,8 @@ def _density(
     prefix = "lp" if is_normalised else "lup"
     own = defined(f"{prefix}df", *values) or defined(f"{prefix}mf", *values)
     term = own or builtin.log_density(family, values, is_normalised)
-    if family in domains.INEXACT_FAMILIES:
-        note_tail(machine, node, term, lanes)
+    if not own and (logs := accuracy.log_tails(f"{family}_lpdf", values)):
+        note_tail(machine, node, logs, lanes)
     if ends:
 
         def tail(suffix: str, end: Value) -> Value:

@@ -18,7 +18,7 @@ from coarea.frontends.stan.language.syntax import (
     text_of,
     word,
 )
-from coarea.frontends.stan.library import domains, operators
+from coarea.frontends.stan.library import accuracy, domains, operators
 from coarea.frontends.stan.runtime import calls, densities
 from coarea.frontends.stan.runtime.expressions import Evaluator, grouping
 from coarea.frontends.stan.runtime.lanes import Lanes
@@ -89,7 +89,7 @@ class Machine(Evaluator):
         return result or super().call(name, arguments, lanes)
 
     def check_call(self, name: str, node: Node, values: list[Value], lanes: Lanes) -> None:
-        if logs := domains.log_tails(name, values):
+        if logs := accuracy.log_tails(name, values):
             densities.note_tail(self, node, logs, lanes)
         holds = domains.accepts(name, values)
         if holds is None or (holds.is_data and holds.array.all()):
