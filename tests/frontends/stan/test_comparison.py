@@ -108,6 +108,13 @@ def test_eigenvectors_have_stans_signs(load):
         assert program.verify({"m": m}) == []
 
 
+def test_any_basis_of_a_repeated_eigenvalue_is_right(load):
+    load("""
+    parameters { real<lower=0> a; }
+    transformed parameters { matrix[5, 5] V = eigenvectors_sym(add_diag(rep_matrix(a, 5, 5), 1)); }
+    """)
+
+
 def test_rounding_in_an_ill_conditioned_factor_is_no_mismatch(load):
     load("""
     transformed data { array[60] real x = linspaced_array(60, 0, 2); }

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def from_stan(
     path: str | os.PathLike[str], data: Mapping[str, Any] | str | os.PathLike[str] | None = None
 ) -> "Model":
-    """Build a model from a Stan program, and confirm its log density against Stan's.
+    """Build a model from a Stan program, and confirm its results against Stan's.
 
     Transformed parameters are the derived quantities, and density statements on data the
     likelihood. Generated quantities join the posterior of a trace.

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from coarea.frontends.stan.reference import Reference, StanliError, check_types
 from coarea.frontends.stan.rewriting import precise
 from coarea.frontends.stan.terms import LEAST_TAIL, Terms
 from coarea.frontends.stan.types import Type
-from coarea.frontends.stan.values import xp
+from coarea.frontends.stan.values import Function, xp
 from coarea.model.program import Arrays, Evaluation, Layout, Parameter, Program, Values
 from coarea.model.traced import trace
 from coarea.public import Model
@@ -80,32 +81,46 @@ class Translation:
             program, literal, terms = self._program(self.blocks)
             if (tight := precise(source, tree)).text != source.text:
                 _, literal, _ = self._program(Blocks(tight, parse(tight), self.blocks.data))
+        reference = partial(Reference.of, source, tree, self.blocks.data, empty=terms.empty)
+        verify, generate = self._compare(literal, reference), self._prepare_generation(reference)
+        self.model = Model(replace(program, verify=verify, generate=generate))
+
+    def _compare(self, literal: Program, reference: Callable[..., Reference]) -> Function | None:
+        """Confirm as much of the program as stanli runs, and return the like check for draws."""
+        failure, outputs = None, literal.derived
         try:
-            self.reference = Reference.of(
-                source, tree, self.blocks.data, program.derived, "generated quantities", terms.empty
-            )
-        except StanliError as error:
-            warn(f"{error} So coarea has not compared its translation with Stan's.", stacklevel=3)
-        else:
-            tolerance = _LOOSE_TOLERANCE if _APPROXIMATED.search(source.text) else _TOLERANCE
-            types = self.blocks.types
-            shared = frozenset(x for x in program.parameters if not types[x].is_structured)
-            self._comparison = Comparison(literal, self.reference, self._to_stan, shared, tolerance)
-            self._comparison.confirm()
-            program = replace(program, verify=self._verify)
-        if generated := self.blocks.declared("generated quantities"):
-            names = [name for name, _ in generated]
-            integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
             try:
-                stan = Reference.of(source, tree, self.blocks.data, names, "model", terms.empty)
+                self.reference = reference(outputs, "generated quantities")
             except StanliError as error:
-                warn(f"{error} So its generated quantities are left out.", stacklevel=3)
-            else:
-                self._generator = Generator(stan, names, integers)
-                program = replace(
-                    program, generate=self._generate if self._generator.columns else None
-                )
-        self.model = Model(program)
+                failure, outputs = error, ()
+                self.reference = reference(outputs, "generated quantities")
+        except StanliError as error:
+            warn(f"{error} So coarea has not compared its translation with Stan's.", stacklevel=4)
+            return None
+        if failure:
+            warn(f"{failure} So coarea has compared only the density with Stan's.", stacklevel=4)
+        is_loose = _APPROXIMATED.search(self.blocks.source.text)
+        self._comparison = Comparison(
+            replace(literal, derived=outputs),
+            self.reference,
+            self._to_stan,
+            frozenset(x for x in literal.parameters if not self.blocks.types[x].is_structured),
+            _LOOSE_TOLERANCE if is_loose else _TOLERANCE,
+        )
+        self._comparison.confirm()
+        return self._verify
+
+    def _prepare_generation(self, reference: Callable[..., Reference]) -> Function | None:
+        generated = self.blocks.declared("generated quantities")
+        if not (names := [name for name, _ in generated]):
+            return None
+        integers = {name for name, kind in generated if word(parts(kind)[1]) == "int"}
+        try:
+            self._generator = Generator(reference(names, "model"), names, integers)
+        except StanliError as error:
+            warn(f"{error} So its generated quantities are left out.", stacklevel=4)
+            return None
+        return self._generate if self._generator.columns else None
 
     def _program(self, blocks: Blocks) -> tuple[Program, Program, Terms]:
         """The program to sample, and one that rounds as Stan does, to compare with Stan's."""
@@ -198,12 +213,11 @@ class Translation:
     def _verify(self, draws: Arrays) -> list[str]:
         layout, points = self.model.program.layout, []
         chains, length = draws[layout[0].name].shape[:2]
-        for number in np.unique(
-            np.linspace(0, chains * length - 1, _VERIFIED * bool(length)).astype(int)
+        for number in np.linspace(
+            0, chains * length - 1, min(_VERIFIED, chains * length), dtype=int
         ):
             values = {p.name: np.asarray(draws[p.name][divmod(number, length)]) for p in layout}
-            # A draw that has rounded onto its bound has no coordinates.
-            with suppress(ModelError):
+            with suppress(ModelError):  # Bounds that depend on other parameters may have crossed.
                 free = self._unconstrain(values, on_data=True)
                 points.append(np.concatenate([np.ravel(free[p.name]) for p in layout]))
         return self._comparison.verify(points)
