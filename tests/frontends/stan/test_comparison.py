@@ -50,6 +50,7 @@ def test_a_fault_where_the_posterior_lies_is_found_at_the_draws(
     assert message in warning
 
 
+@pytest.mark.slow
 def test_right_draws_pass_even_on_a_jump(load):
     program = load("""
     parameters { real<lower=0> x; real<lower=x> y; unit_vector[2] u; corr_matrix[2] R; }
@@ -115,6 +116,7 @@ def test_any_basis_of_a_repeated_eigenvalue_is_right(load):
     """)
 
 
+@pytest.mark.slow
 def test_rounding_in_an_ill_conditioned_factor_is_no_mismatch(load):
     load("""
     transformed data { array[60] real x = linspaced_array(60, 0, 2); }

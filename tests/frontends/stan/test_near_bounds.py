@@ -67,6 +67,7 @@ def test_a_correlation_may_round_to_one(load):
     assert np.allclose(changes(model, u)[0], -0.04 * np.log(np.cosh(u)))
 
 
+@pytest.mark.slow
 def test_sparse_distributions_are_sampled_whole(load):
     model = load("""
     parameters { real<lower=0, upper=1> p; simplex[4] w; real<lower=0> g; }

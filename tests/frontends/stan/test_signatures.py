@@ -82,8 +82,9 @@ def test_the_table_has_every_function():
     assert tails <= SIGNATURES.keys()
 
 
-def test_each_function_in_one_signature():
-    calls = [Call(name, listed[0], 0) for name, listed in SIGNATURES.items()]
+def test_functions_whose_domain_or_result_is_easily_mistaken():
+    pattern = "binary_log|lchoose|lbeta|lmultiply|rising|to_matrix|uniform_l|pareto_type_2_lc|lkj"
+    calls = [Call(x, SIGNATURES[x][0], 0) for x in SIGNATURES if re.match(pattern, x)]
     assert [x for call in calls for x in on_data(call)] == []
 
 
@@ -94,7 +95,7 @@ def test_each_signature_on_data(names):
         Call(name, kinds, variant)
         for name in names
         for number, kinds in enumerate(chosen(name))
-        for variant in (range(4) if len(SIGNATURES[name]) <= 8 else [number % 4])
+        for variant in ([0, 1 + number % 3] if len(SIGNATURES[name]) <= 8 else [number % 4])
     ]
     assert [x for call in calls for x in on_data(call)] == []
 

@@ -1,6 +1,7 @@
 """Draw the generated quantities, through stanli."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -16,11 +17,16 @@ class Generator:
     def __init__(self, optimised: Reference, names: list[str], integers: set[str]) -> None:
         self._optimised, self._integers = optimised, integers
         self.columns = optimised.columns(names)
-        self._interpreted = replace(optimised, is_interpreted=True)
+
+    @cached_property
+    def _interpreted(self) -> Reference:
+        """Or the optimised one again, if the interpreter fails at the points that stanli tries."""
+        interpreted = replace(self._optimised, is_interpreted=True)
         try:
-            self._interpreted.columns(names)
+            interpreted.columns([*self.columns])
         except StanliError:
-            self._interpreted = optimised
+            return self._optimised
+        return interpreted
 
     def __call__(self, points: np.ndarray, seed: np.random.SeedSequence) -> Arrays:
         """`points` is (chains, draws, coordinates)."""

@@ -65,7 +65,6 @@ _OF_NUMBERS: dict[str, Function] = {
 }
 _OF_CONTAINERS: dict[str, Function] = {
     "chol2inv": lambda x: [xp.triu(x, 1) == 0],
-    "cholesky_decompose": _is_positive_definite,
     "eigenvalues_sym": lambda x: [is_symmetric(x)],
     "eigenvectors_sym": lambda x: [is_symmetric(x)],
     "hmm_marginal": lambda _, transitions, start: [is_simplex(transitions), is_simplex(start)],
@@ -87,8 +86,10 @@ _OF_CONTAINERS: dict[str, Function] = {
 }
 
 
-def accepts(name: str, values: list[Value]) -> Value | None:
+def accepts(name: str, values: list[Value], result: Value) -> Value | None:
     """Whether Stan accepts the arguments, in each lane; None if it accepts any."""
+    if name == "cholesky_decompose":
+        return _in_each_lane(lambda factor: [diagonal(factor) > 0], [result])
     if name in _OF_NUMBERS:
         return _elementwise(_OF_NUMBERS[name], values)
     if name in _OF_CONTAINERS:

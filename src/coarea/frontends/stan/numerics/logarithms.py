@@ -87,7 +87,10 @@ class _Run:
         if any(getattr(x.aval, "dtype", None) != np.float64 for x in moved):
             return None
         logs = [self._log(x, bound, side, depth) for x in moved]
-        if all(x is None for x in logs):
+        unknown = [x for x, log in zip(moved, logs, strict=True) if log is None]
+        # A pool of assorted elements is mostly read in part, so the logs of all would be wasted.
+        is_assorted = not is_choice and any(self._datum(x) is None for x in unknown)
+        if len(unknown) == len(moved) or is_assorted:
             return None
         operands = [self._read(x) for x in equation.invars]
         operands[first:last] = [
@@ -115,15 +118,18 @@ class _Run:
 
     def _number(self, variable: Any) -> float | None:
         """The one finite number that all its elements are, if they are."""
+        if (array := self._datum(variable)) is None or not array.size:
+            return None
+        first = float(array.flat[0])
+        return first if np.isfinite(first) and (array == first).all() else None
+
+    def _datum(self, variable: Any) -> np.ndarray | None:
+        """The data that it is a copy of, if it is."""
         if isinstance(variable, Literal) or variable in self._data:
-            array = np.asarray(self._read(variable), float).ravel()
-            is_uniform = array.size and np.isfinite(array[0]) and (array == array[0]).all()
-            return float(array[0]) if is_uniform else None
+            return np.asarray(self._read(variable), float)
         origin = self._origins.get(variable)
         copies = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
-        return (
-            self._number(origin.invars[0]) if origin and origin.primitive.name in copies else None
-        )
+        return self._datum(origin.invars[0]) if origin and origin.primitive.name in copies else None
 
 
 def _of_bijector(name: str, u: Any, bound: float, side: float) -> Any:

@@ -110,10 +110,12 @@ class Evaluator:
         function, values = builtin.find(name), [self.evaluate(x, lanes) for x in arguments]
         result: Value = function(*values)
         if arguments:
-            self.check_call(name, arguments[0], values, lanes)
+            self.check_call(name, arguments[0], values, result, lanes)
         return result
 
-    def check_call(self, name: str, node: Node, values: list[Value], lanes: Lanes) -> None:
+    def check_call(
+        self, name: str, node: Node, values: list[Value], result: Value, lanes: Lanes
+    ) -> None:
         """Reject the point unless the arguments of this built-in function are in its domain."""
         raise NotImplementedError
 

@@ -88,10 +88,12 @@ class Machine(Evaluator):
         name = calls.defined_name(name) if self.keeps_constants else name
         return result or super().call(name, arguments, lanes)
 
-    def check_call(self, name: str, node: Node, values: list[Value], lanes: Lanes) -> None:
+    def check_call(
+        self, name: str, node: Node, values: list[Value], result: Value, lanes: Lanes
+    ) -> None:
         if logs := accuracy.log_tails(name, values):
             densities.note_tail(self, node, logs, lanes)
-        holds = domains.accepts(name, values)
+        holds = domains.accepts(name, values, result)
         if holds is None or (holds.is_data and holds.array.all()):
             return
         if holds.is_data and lanes.mask is None:
