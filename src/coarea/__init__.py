@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from coarea.errors import CoareaError, ImproperError, InfeasibleError, ModelError, SamplingWarning
+from coarea.errors import (
+    CoareaError,
+    ImproperError,
+    InfeasibleError,
+    ModelError,
+    SamplingWarning,
+    SearchError,
+)
 
 if TYPE_CHECKING:
     from coarea import plots as plots
@@ -20,7 +27,8 @@ if TYPE_CHECKING:
     from coarea.frontends.numpyro import from_numpyro
     from coarea.frontends.pymc import from_pymc
     from coarea.frontends.stan import from_stan
-    from coarea.inference import sample
+    from coarea.inference import prepare, sample
+    from coarea.planning.plan import Plan
     from coarea.public import Model
 
 # Projections converge to 1e-9 of a standard deviation, which float32 cannot represent.
@@ -32,7 +40,9 @@ __all__ = [
     "InfeasibleError",
     "Model",
     "ModelError",
+    "Plan",
     "SamplingWarning",
+    "SearchError",
     "check",
     "compare",
     "conflict",
@@ -44,6 +54,7 @@ __all__ = [
     "log_gram",
     "log_jacobian",
     "optimize",
+    "prepare",
     "reweight",
     "sample",
 ]
@@ -51,6 +62,7 @@ __all__ = [
 # Each name loads its module, and the libraries behind it, on first use.
 _HOMES = {
     "Model": "public",
+    "Plan": "planning.plan",
     "check": "analysis.check",
     "compare": "analysis.compare",
     "conflict": "analysis.conflict",
@@ -62,6 +74,7 @@ _HOMES = {
     "log_gram": "analysis.adjustments",
     "log_jacobian": "analysis.adjustments",
     "optimize": "analysis.optimize",
+    "prepare": "inference",
     "reweight": "analysis.reweight",
     "sample": "inference",
 }

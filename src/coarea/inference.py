@@ -1,26 +1,33 @@
-"""Draw from a model."""
+"""Plan how to sample a model, and draw from it."""
 
 import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, get_args
 
 import jax
+import numpy as np
 
 from coarea.arguments import check_integer, seed_sequence
+from coarea.compilation import one_blas_thread
 from coarea.errors import CoareaError, ModelError, SamplingWarning
+from coarea.mcmc.chain import USUAL_DEPTH
 from coarea.model.problem import Problem, require_model
 from coarea.planning.init import Init, read_init
 from coarea.planning.lifting import Method
+from coarea.planning.plan import Plan
+from coarea.planning.stages import Options, make_plan
 from coarea.priors.keep import settled
+from coarea.progress import progress_bar
 from coarea.sampling.checkpoint import open_checkpoint
 from coarea.sampling.draws import Draws
 from coarea.sampling.identity import fingerprints, hash_arrays
 from coarea.sampling.remote import check_executor
-from coarea.sampling.run import run
+from coarea.sampling.run import plan_for, run
 from coarea.sampling.strain import extended, strains, watched
 from coarea.sampling.trace import VERSION, build_trace
 
@@ -29,10 +36,40 @@ if TYPE_CHECKING:
 
 # A GPU needs about this many chains to make up for its slow start on each operation.
 _MANY_CHAINS = 256
+# A million steps for one draw.
+_DEEPEST = 20
+
+
+def prepare(
+    model: Problem,
+    *,
+    seed: int | None = None,
+    init: Init | None = None,
+    method: Method = "auto",
+    search: bool = True,
+    allow_improper: bool = False,
+    progress: bool | None = None,
+) -> Plan:
+    """Decide all that comes before warm-up: the target, the starts, and the moves between modes.
+
+    The arguments are those of `sample`. With one seed, sampling the plan and sampling the model
+    give the same draws, unless the run is too short to afford a usual search.
+
+    Returns
+    -------
+    Plan
+        Print it to see the decisions, or pass it to `sample` any number of times.
+    """
+    require_model(model, "prepare")
+    options = _options(model, init, None, method, search, allow_improper)
+    with one_blas_thread(), progress_bar(progress, 0) as report:
+        return make_plan(
+            settled(model), _planning(seed_sequence(seed).entropy), replace(options, report=report)
+        )
 
 
 def sample(
-    model: Problem,
+    model: Problem | Plan,
     *,
     draws: int = 1000,
     warmup: int = 1000,
@@ -48,11 +85,17 @@ def sample(
     log_likelihood: bool = False,
     executor: Executor | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    max_treedepth: int = USUAL_DEPTH,
+    search: bool = True,
+    allow_improper: bool = False,
 ) -> "DataTree":
     """Sample a model with NUTS on the set where its constraints hold.
 
     Parameters
     ----------
+    model
+        A model, or a plan from `prepare`. A plan has settled `init`, `method`, `search` and
+        `allow_improper` already.
     draws, warmup
         Iterations of each chain. Warm-up tunes the step size and the metric, and is not kept.
     chains
@@ -84,6 +127,13 @@ def sample(
         Runs the chains, for example on a cluster. The draws are the same as without it.
     checkpoint
         A folder to save progress in. The same call goes on from there, to the same draws.
+    max_treedepth
+        A trajectory is doubled at most so many times, up to 20.
+    search
+        Whether pilot chains look for further components and modes. Without them, each chain stays
+        in the one that it starts in.
+    allow_improper
+        Whether to sample a model that seems improper, with a warning in place of the refusal.
 
     Returns
     -------
@@ -91,14 +141,23 @@ def sample(
         In ArviZ's layout: `posterior`, `sample_stats`, and `observed_data` if there is any.
         After Ctrl-C it holds the draws so far, and `attrs["incomplete"]` is 1.
     """
+    plan = model if isinstance(model, Plan) else None
+    model = model.model if isinstance(model, Plan) else model
     require_model(model, "sample")
     counts = ("draws", draws, 1), ("warmup", warmup, 0), ("chains", chains, 1), ("thin", thin, 1)
     for name, count, least in counts:
         check_integer(name, count, least)
     if thin > draws:
         raise ModelError(f"`thin` is {thin}, so none of the {draws} draws would be kept.")
-    if method not in get_args(Method):
-        raise ModelError(f"`method` must be 'auto', 'manifold' or 'penalty', not {method!r}.")
+    options = _options(model, init, chains, method, search, allow_improper)
+    if plan and (init is not None or method != "auto" or not search or allow_improper):
+        raise ModelError(
+            "With a plan, pass `init`, `method`, `search` and `allow_improper` to `prepare`."
+        )
+    options = replace(options, init=plan.init, method=plan.method) if plan else options
+    check_integer("max_treedepth", max_treedepth, 1)
+    if max_treedepth > _DEEPEST:
+        raise ModelError(f"`max_treedepth` must be at most {_DEEPEST}, not {max_treedepth}.")
     if not (target_accept is None or (isinstance(target_accept, Real) and 0 < target_accept < 1)):
         raise ModelError(f"`target_accept` must lie between 0 and 1, not {target_accept!r}.")
     check_executor(executor)
@@ -108,8 +167,7 @@ def sample(
         raise ModelError(f"`vectorize` must be True, False or None, not {vectorize!r}.")
     if vectorize and executor:
         raise ModelError("A batch runs on one device: leave out `vectorize` or `executor`.")
-    if not isinstance(log_likelihood, bool):
-        raise ModelError(f"`log_likelihood` must be True or False, not {log_likelihood!r}.")
+    _check_flag("log_likelihood", log_likelihood)
     unknown = [model.program.sources[name] for name in sorted(model.program.unclassified)]
     for where in unknown + model.program.hidden_data() if log_likelihood else ():
         raise ModelError(
@@ -130,7 +188,7 @@ def sample(
                 if isinstance(executor, ProcessPoolExecutor):
                     # Workers forked later would hold the lock, even as orphans.
                     executor.submit(int)
-                given = [] if init is None else [read_init(model.program, init, chains)]
+                given = [] if options.init is None else [options.init]
                 identity = {
                     "coarea": VERSION,
                     "jax": jax.__version__,
@@ -138,7 +196,7 @@ def sample(
                     **{name: int(count) for name, count, _ in counts},
                     "seed": None if seed is None else int(seed),
                     "init": hash_arrays(given),
-                    "method": method,
+                    "method": options.method,
                     "target_accept": target_accept and float(target_accept),
                     "var_names": list(result.values),
                     "vectorize": vectorize,
@@ -146,9 +204,26 @@ def sample(
                 }
                 keeper = stack.enter_context(open_checkpoint(checkpoint, identity, entropy, result))
                 entropy, checkpoint = keeper.seed, os.path.join(checkpoint, "extended")
-            options = seed_sequence(entropy), init, method, target_accept, progress, vectorize
+            report = stack.enter_context(
+                progress_bar(progress, chains * (warmup + result.iterations))
+            )
             try:
-                problems = run(sampled, result, warmup, *options, executor=executor, keeper=keeper)
+                if plan is None or plan.model is not sampled:
+                    plan = plan_for(
+                        sampled, result, warmup, _planning(entropy), replace(options, report=report)
+                    )
+                problems = run(
+                    plan,
+                    result,
+                    warmup,
+                    seed_sequence(entropy),
+                    target_accept=target_accept,
+                    max_treedepth=max_treedepth,
+                    report=report,
+                    vectorize=vectorize,
+                    executor=executor,
+                    keeper=keeper,
+                )
                 trace = build_trace(model, result)
                 problems += strains(model, result.values)
             except KeyboardInterrupt:
@@ -164,6 +239,32 @@ def sample(
     for problem in problems:
         warnings.warn(problem, SamplingWarning, stacklevel=2)
     return trace
+
+
+def _options(
+    model: Problem,
+    init: Init | None,
+    chains: int | None,
+    method: Method,
+    search: bool,
+    allow_improper: bool,
+) -> Options:
+    if method not in get_args(Method):
+        raise ModelError(f"`method` must be 'auto', 'manifold' or 'penalty', not {method!r}.")
+    _check_flag("search", search)
+    _check_flag("allow_improper", allow_improper)
+    given = None if init is None else read_init(model.program, init, chains)
+    return Options(method, init=given, search=search, allow_improper=allow_improper)
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ModelError(f"`{name}` must be True or False, not {value!r}.")
+
+
+def _planning(entropy: Any) -> np.random.SeedSequence:
+    """A stream that the chains of a run with the same seed do not share."""
+    return np.random.SeedSequence(entropy, spawn_key=[2**31])
 
 
 def _interrupted(model: Problem, draws: Draws) -> tuple["DataTree", list[str]]:

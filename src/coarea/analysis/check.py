@@ -12,16 +12,14 @@ from coarea.analysis.maps import Maps
 from coarea.analysis.report import Report
 from coarea.arguments import seed_sequence
 from coarea.compilation import one_blas_thread
-from coarea.errors import CoareaError, InfeasibleError, ModelError
+from coarea.errors import CoareaError, InfeasibleError, ModelError, SearchError
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
 from coarea.model.problem import Problem, require_model
-from coarea.planning.flat import flat_ridge
 from coarea.planning.landscape import Landscape
-from coarea.planning.reduce import Reduction, build_target, centred
-from coarea.planning.starts import Starts, find_starts
+from coarea.planning.stages import reduce, survey
+from coarea.planning.starts import Starts
 from coarea.priors.keep import settled
-from coarea.target.density import Density
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -30,6 +28,7 @@ if TYPE_CHECKING:
 _OUT_OF_REACH = 5.0
 # With flat priors the test for conflict is a fit, which is left to `conflict` on larger models.
 _MAX_FITTED = 100
+_KINDS: dict[str, Kind] = {"node": "singular", "tilt": "tilted_prior"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,9 +68,8 @@ def check(model: Problem, *, seed: int | None = None) -> Audit:
     sequence = seed_sequence(seed)
     rng = np.random.default_rng(sequence)
     with one_blas_thread():
-        solved = centred(settled(model), rng)
-        landscape = Landscape(Density.of(solved), rng)
-        starts, findings = _level_set(solved, landscape)
+        landscape = survey(settled(model), rng)
+        starts, findings = _level_set(landscape)
         maps = Maps(model, landscape, starts)
         faulty = {x.quantity for x in findings if x.kind == "infeasible"}
         for one in maps:
@@ -82,41 +80,32 @@ def check(model: Problem, *, seed: int | None = None) -> Audit:
     return Audit(tuple(sorted(findings, key=lambda finding: not finding.is_fault)))
 
 
-def _level_set(model: Problem, landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
+def _level_set(landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
     """The faults of all the constraints together, and points that meet them."""
-
-    def blamed(message: str) -> list[str]:
-        names = list(dict.fromkeys(c.name for c in model.constraints))
-        named = [x for x in names if f"'{x}'" in message or f"'{x}[" in message]
-        return named or [c.name for c in model.constraints if not c.is_soft][:1]
-
     try:
-        starts = find_starts(landscape)
-        if error := starts.degeneracy():
-            raise error
+        reduction = reduce(landscape, "penalty")
     except InfeasibleError as error:
         message = f"{error} As written, there is no distribution."
-        return None, [Finding("infeasible", name, message) for name in blamed(message)]
+        return None, [Finding("infeasible", name, message) for name in error.quantities]
     except ModelError as error:
-        return None, [Finding("singular", name, str(error)) for name in blamed(str(error))]
+        if not error.quantities:
+            raise
+        kind: Kind = "infeasible" if isinstance(error, SearchError) else "singular"
+        return None, [Finding(kind, name, str(error)) for name in error.quantities]
 
-    findings = list(_unmet_soft_constraints(starts))
-    mass = Reduction(build_target(model, starts, "penalty"), starts, model).mass
-    divergence = mass.divergence() or flat_ridge(starts)
-    if divergence and divergence.cause == "node":
-        findings += [Finding("singular", x, divergence.message) for x in blamed(divergence.message)]
-    elif divergence:
-        kind: Kind = "tilted_prior" if divergence.cause == "tilt" else "improper"
-        findings.append(Finding(kind, divergence.quantity, divergence.message))
-    elif singularity := mass.singularity():
-        label = landscape.density.row_label(landscape.rigid[singularity.row])
+    findings = list(_unmet_soft_constraints(reduction.starts))
+    if witness := reduction.propriety.witness():
+        kind = _KINDS.get(witness.cause, "improper")
+        findings.append(Finding(kind, witness.subject, str(witness.error)))
+    elif singularity := reduction.propriety.singularity():
+        row, density = landscape.rigid[singularity.row], landscape.density
         message = (
-            f"The level set of {label!r} has a singular point, where its Jacobian loses rank. As "
-            "written the distribution exists, but it is sensitive there: soft versions converge "
-            "to it slowly, and weights between the measures are heavy-tailed."
+            f"The level set of {density.row_label(row)!r} has a singular point, where its Jacobian "
+            "loses rank. As written the distribution exists, but it is sensitive there: soft "
+            "versions converge to it slowly, and weights between the measures are heavy-tailed."
         )
-        findings += [Finding("singular", name, message) for name in blamed(message)]
-    return starts, findings
+        findings += [Finding("singular", name, message) for name in density.names_of(row)]
+    return reduction.starts, findings
 
 
 def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:

@@ -17,14 +17,14 @@ from coarea.geometry.rank import row_sizes
 from coarea.model.constraint import Measure
 from coarea.model.problem import Problem, require_model
 from coarea.model.quantity import finite_array
-from coarea.planning.landscape import Landscape
 from coarea.planning.lifting import shared_method
+from coarea.planning.stages import Options, survey
 from coarea.priors.keep import settled
 from coarea.profiles.plain import affordable_draws
 from coarea.progress import progress_bar
 from coarea.sampling.draws import Draws
 from coarea.sampling.remote import check_executor
-from coarea.sampling.run import run
+from coarea.sampling.run import plan_for, run
 from coarea.sampling.strain import extended
 from coarea.sampling.trace import build_trace
 from coarea.target.density import Density
@@ -148,8 +148,10 @@ class _Ladder:
     @np.errstate(all="ignore")
     def __init__(self, model: Problem, rng: np.random.Generator, is_absolute: bool) -> None:
         self._model = model
+        landscape = survey(
+            replace(model, constraints=tuple(replace(c, keep=()) for c in model.constraints)), rng
+        )
         density = Density.of(model)
-        landscape = Landscape(density, rng)
         sizes = row_sizes(landscape.survey.jacobians)
         varied = [c for c in model.constraints if not c.has_free_scale]
         spreads = [sizes[density.rows_of(x)] for x in varied]
@@ -182,13 +184,12 @@ class _Ladder:
     def sample(
         self, variant: Problem, draws: int, seed: np.random.SeedSequence, executor: Executor | None
     ) -> tuple["DataTree", list[str]]:
-        options: Any = {"normals": "penalty", "either_measure": self.has_surface}
+        options = Options(self._method, "penalty", either_measure=self.has_surface)
         sampled: Problem | None = settled(variant)
         while sampled is not None:
             kept = Draws(variant.program, _CHAINS, draws)
-            problems = run(
-                sampled, kept, _WARMUP, seed, None, self._method, executor=executor, **options
-            )
+            plan = plan_for(sampled, kept, _WARMUP, seed, options)
+            problems = run(plan, kept, _WARMUP, seed, executor=executor)
             sampled = extended(sampled, kept.values)
         return build_trace(variant, kept), problems
 

@@ -1,6 +1,7 @@
 """Whether the constraints' values are ones that the prior expects."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,7 @@ from coarea.arguments import seed_sequence
 from coarea.compilation import one_blas_thread
 from coarea.errors import InfeasibleError, ModelError, SamplingWarning
 from coarea.model.problem import Problem, require_model
-from coarea.planning.starts import find_starts
+from coarea.planning.stages import reduce
 from coarea.target.normals import normal_terms, restated
 
 if TYPE_CHECKING:
@@ -104,7 +105,9 @@ def conflict(model: Problem, *, seed: int | None = None) -> Conflict:
         others = dict.fromkeys(alone, np.nan)
         evidence = np.nan, np.nan
         try:
-            find_starts(predictive.landscape)
+            # A degenerate level set still has an evidence, if only an infinite one.
+            with suppress(ModelError):
+                reduce(predictive.landscape, "penalty")
         except InfeasibleError as error:
             overall, notes = -np.inf, [*notes, f"The rigid constraints cannot be met. {error}"]
             evidence = (-np.inf, 0.0) if predictive.has_proper_prior else evidence

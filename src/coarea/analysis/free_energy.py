@@ -18,7 +18,7 @@ from coarea.model.edits import with_term
 from coarea.model.problem import Problem, require_model
 from coarea.model.quantity import Quantity, finite_array
 from coarea.model.traced import Traced, trace
-from coarea.planning.reduce import centred, reduce_in_place
+from coarea.planning.stages import centred, reduce, survey
 from coarea.priors.keep import settled
 from coarea.profiles.anchors import LEAST_SHARE, linked, log_masses, shares, whole_segments
 from coarea.profiles.levels import Level, Levels
@@ -113,10 +113,10 @@ def free_energy(
         levels = Levels(
             model, constraint, draws // STRETCHES * STRETCHES, level_seed, report, executor
         )
-        survey = Survey(levels, axes)
-        profile, bulk = survey.profile(), plain.result()
+        grid_survey = Survey(levels, axes)
+        profile, bulk = grid_survey.profile(), plain.result()
         if bulk is not None and shares(profile, bulk)[:, 0].sum() < 3 * LEAST_SHARE:
-            profile = survey.extended(*_nearest_mass(bulk, axes))
+            profile = grid_survey.extended(*_nearest_mass(bulk, axes))
         profile, is_exact = _normalised(profile, bulk, model, place, link_seed)
         result = _dataset(profile, given, constraint)
     result.attrs |= {"measure": measure, "normalised": "exactly" if is_exact else "over the grid"}
@@ -173,9 +173,8 @@ def _by_area(
     for value in points[np.argsort(np.abs(np.arange(len(points)) - 0.55 * len(points)))]:
         level = replace(constraint, value=value, measure="surface")
         try:
-            reduction = reduce_in_place(
-                replace(model, constraints=(*model.constraints, level)), "auto", rng
-            )
+            levelled = replace(model, constraints=(*model.constraints, level))
+            reduction = reduce(survey(levelled, rng), "auto")
         except (InfeasibleError, ModelError) as error:
             failure = error
             continue

@@ -144,7 +144,7 @@ class Maps:
         self._model = replace(stated, constraints=model.constraints + stated.constraints)
         self._density = Density.of(self._model)
         self._probe = Probe(self._density, dense=True)
-        self._scale = landscape.cloud.scale
+        self._scale = landscape.gaussian.scale
         self._scattered = self._defined(landscape.scatter(64))
         self._on_set = self._scattered if starts is None else self._defined(starts.points)
         size = self._probe.size

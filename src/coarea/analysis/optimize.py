@@ -20,7 +20,8 @@ from coarea.geometry.polish import polish
 from coarea.model.problem import Problem, require_model
 from coarea.model.program import Values, element_label
 from coarea.planning.init import Init, read_init
-from coarea.planning.reduce import Reduction, reduce_in_place
+from coarea.planning.reduction import Reduction
+from coarea.planning.stages import reduce, survey
 from coarea.priors.keep import settled
 from coarea.sampling.strain import extended
 from coarea.target.target import ReducedTarget
@@ -110,14 +111,14 @@ def optimize(
         )
     given = None
     if init is not None:
-        given = read_init(model.program, init, len(init) if isinstance(init, list | tuple) else 1)
+        given = read_init(model.program, init)
     model = settled(model.with_measure("surface" if gram else "conditional"))
     with one_blas_thread():
         rng = np.random.default_rng(seed_sequence(seed))
         # Each lifted row would add a coordinate to the Hessian.
         n_soft = sum(c.size for c in model.constraints if c.is_soft)
         is_tall = n_soft > max(100, model.program.layout.size)
-        reduction = reduce_in_place(model, "penalty" if is_tall else "auto", rng, given)
+        reduction = reduce(survey(model, rng, given), "penalty" if is_tall else "auto", given)
         problem = _Problem(reduction.target, float(gram), reduction.scale)
         size = reduction.target.size
         expand = Rowwise(_expand, problem, size, size**2)
@@ -219,9 +220,9 @@ def _highest(reduction: Reduction, ascent: Ascent, expand: Rowwise) -> int:
 
 def _drift(reduction: Reduction, points: np.ndarray) -> np.ndarray:
     """Of each of the model's coordinates. Beyond ±1 it has gone to a bound, or to infinity."""
-    layout, cloud = reduction.target.density.layout, reduction.starts.landscape.cloud
-    far = np.where(layout.bounded, 8.0, 1e10 * cloud.scale)
-    return (points[..., : layout.size] - cloud.centres[0]) / far
+    layout, gaussian = reduction.target.density.layout, reduction.starts.landscape.gaussian
+    far = np.where(layout.bounded, 8.0, 1e10 * gaussian.scale)
+    return (points[..., : layout.size] - gaussian.centres[0]) / far
 
 
 def _is_away(reduction: Reduction, expand: Rowwise, points: np.ndarray) -> np.ndarray:

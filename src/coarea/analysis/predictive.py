@@ -14,13 +14,13 @@ from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.model.program import Values
 from coarea.model.traced import Traced, trace
-from coarea.planning.flat import level_directions
 from coarea.planning.landscape import Landscape
 from coarea.planning.lifting import shared_method
-from coarea.planning.reduce import reduce
+from coarea.planning.ridges import level_directions
+from coarea.planning.stages import judge, reduce, survey
 from coarea.priors.marginal import behind, marginal
 from coarea.profiles.plain import affordable_draws, draws_of
-from coarea.target.density import Density, join
+from coarea.target.density import join
 
 # In units of a row's size, the scale that frees it.
 _FREE = 1e6
@@ -123,12 +123,12 @@ class Predictive:
                 f"`conflict` takes up to {_MAX_ENTRIES:,} equations × coordinates, and the model "
                 f"has {m:,} × {n:,}. Ask about fewer constraints at a time."
             )
-        self.model, self.landscape = model, Landscape(Density.of(model), self.rng)
+        self.model, self.landscape = model, survey(model, self.rng)
         self._flat = _level_directions(self.landscape)
         try:
-            reduce(replace(model, constraints=()), "auto", self.rng)
+            judge(reduce(survey(replace(model, constraints=()), self.rng), "auto"), may_drift=True)
         except ImproperError:
-            (loose,) = np.nonzero(self.landscape.cloud.loose)
+            (loose,) = np.nonzero(self.landscape.gaussian.loose)
             self._flat = np.hstack([self._flat, np.arange(n)[:, None] == loose])
             return False
         return not self._flat.size
@@ -159,7 +159,7 @@ class Predictive:
 
 
 def _level_directions(landscape: Landscape) -> np.ndarray:
-    probe, cloud = landscape.probe, landscape.cloud
+    probe, gaussian = landscape.probe, landscape.gaussian
     if probe.size > _MAX_SEARCHED:
         return np.zeros((probe.size, 0))
-    return level_directions(probe, cloud, landscape.rng, np.diag(cloud.scale))
+    return level_directions(probe, gaussian, landscape.rng, np.diag(gaussian.scale))

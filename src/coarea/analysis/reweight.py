@@ -1,5 +1,6 @@
 """Move draws from one model to another by importance resampling."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -7,16 +8,19 @@ import numpy as np
 from jax import Array
 
 from coarea.compilation import Rowwise, one_blas_thread
-from coarea.errors import ModelError
+from coarea.errors import ModelError, SamplingWarning
 from coarea.geometry.gram import half_log_gram
 from coarea.geometry.sparse import row_norms
 from coarea.model.labels import label_order
 from coarea.model.problem import Problem, require_model
 from coarea.model.program import Layout, Parameter, Program, Values
 from coarea.model.traced import Traced, trace
-from coarea.planning.reduce import Reduction, reduce_in_place
+from coarea.planning.reduction import Reduction
+from coarea.planning.stages import Options, explore, judge, reduce, survey
 from coarea.priors.keep import settled
-from coarea.sampling.trace import assemble, trace_coords, trace_name
+from coarea.sampling.draws import Draws
+from coarea.sampling.run import plan_for, run
+from coarea.sampling.trace import assemble, build_trace, trace_coords, trace_name
 from coarea.target.target import ReducedTarget
 
 if TYPE_CHECKING:
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 # Above this the weights have no variance, and averages under them settle too slowly to trust.
 _MAX_PARETO_K = 0.5
 _MIN_EFFECTIVE_DRAWS = 100
+_WARMUP = 1000
 
 
 @np.errstate(all="ignore")
@@ -38,7 +43,8 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     -------
     xarray.DataTree
         As many draws as before, some repeated. `posterior.attrs` holds `pareto_k` and
-        `ess_fraction`, the share of the sample that the weights leave effective.
+        `ess_fraction`, the share of the sample that the weights leave effective. If the trace
+        misses a component or a mode of the target, the target is sampled anew, and that share is 0.
     """
     require_model(source, "reweight")
     require_model(target, "reweight")
@@ -48,10 +54,9 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     points = coordinates.reshape(-1, size)
     with one_blas_thread():
         rng = np.random.default_rng(0)
-        old, new = (reduce_in_place(settled(x), "penalty", rng) for x in (source, target))
+        old, new = (reduce(survey(settled(x), rng), "penalty") for x in (source, target))
         _check_level_sets(old, new, points)
-        if divergence := new.mass.divergence():
-            raise divergence.error
+        judge(new, may_drift=True)
     (log_old, old_values), (log_new, values) = (_evaluate(x.target, points) for x in (old, new))
     for name in source.program.parameters:
         if not np.allclose(old_values[name], values[name], rtol=1e-9, atol=0):
@@ -59,6 +64,8 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     if not np.isfinite(log_old).all():
         raise ModelError("The trace is not of the source model, which gives some draws no density.")
     weights, attrs = _smooth(log_new - log_old)
+    if not _covers(new, points):
+        return _sampled_anew(target, chains, draws)
 
     # Systematic resampling keeps the order, so repeats lie together and ESS estimates see them.
     chosen = np.searchsorted(np.cumsum(weights), (np.arange(len(points)) + 0.5) / len(points))
@@ -68,6 +75,27 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
         parameters = {name: resampled[name] for name in target.program.parameters}
         resampled |= generate(parameters, np.random.SeedSequence(0))
     return assemble(target, resampled, attrs)
+
+
+def _covers(reduction: Reduction, points: np.ndarray) -> bool:
+    """Whether the draws reach every component that a search of the target finds.
+
+    No weight can show one that they miss.
+    """
+    with one_blas_thread():
+        found = explore(reduction, np.random.SeedSequence(0), Options(may_drift=True))
+    if found is None or found.census.is_single:
+        return True
+    return all(found.search.is_among(x, points) for x in found.census.components)
+
+
+def _sampled_anew(target: Problem, chains: int, count: int) -> "DataTree":
+    seed, draws = np.random.SeedSequence(0), Draws(target.program, chains, count, generate=True)
+    plan = plan_for(settled(target), draws, _WARMUP, seed, Options())
+    for problem in run(plan, draws, _WARMUP, seed):
+        warnings.warn(problem, SamplingWarning, stacklevel=4)
+    draws.attrs |= {"pareto_k": np.inf, "ess_fraction": 0.0}
+    return build_trace(target, draws)
 
 
 def _check_match(source: Problem, target: Problem) -> None:

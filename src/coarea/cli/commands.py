@@ -78,6 +78,11 @@ def sample(
     checkpoint: Annotated[
         Path | None, typer.Option(help="A folder for progress. The same command resumes from it.")
     ] = None,
+    max_treedepth: Annotated[int, typer.Option(min=1, help="As in Stan.")] = 10,
+    search: Annotated[bool, typer.Option(help="Look for further components and modes.")] = True,
+    allow_improper: Annotated[
+        bool, typer.Option("--allow-improper", help="Sample a model that seems improper.")
+    ] = False,
     force: Force = False,
 ) -> None:
     """Draw from the posterior, print a summary, and save the draws."""
@@ -92,6 +97,7 @@ def sample(
     files = output and Output(cmdstan.paths(output, chains) if is_csv else [output], force)
     model = _load(program, data, constrain, scale, measure)
     options: Any = {"method": method.value, "target_accept": target_accept, "seed": seed}
+    options |= {"max_treedepth": max_treedepth, "search": search, "allow_improper": allow_improper}
     trace = coarea.sample(
         model, draws=draws, warmup=warmup, chains=chains, checkpoint=checkpoint, **options
     )

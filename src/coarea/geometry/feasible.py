@@ -11,6 +11,8 @@ from coarea.geometry.sparse_gram import SparseGram
 
 Linearise = Callable[[np.ndarray], tuple[np.ndarray, Jacobians]]
 """Maps points (k, n) to their residuals (k, m) and Jacobians (k, m, n)."""
+# In widths. Floats that lie further apart than this cannot represent the distribution.
+_COARSEST = 1e-2
 
 
 class Descent(NamedTuple):
@@ -18,11 +20,11 @@ class Descent(NamedTuple):
     residuals: np.ndarray
     jacobians: Jacobians
     distances: np.ndarray
-    """The first-order distance to each row's level set, in units of `scale`."""
+    """The first-order distance to each row's level set, in units of `scale`, less its rounding."""
 
     @property
     def feasible(self) -> np.ndarray:
-        return (np.abs(self.distances) < 0.1 * ROUNDING_LIMIT).all(axis=1)
+        return (self.distances < 0.1 * ROUNDING_LIMIT).all(axis=1)
 
 
 def descend(
@@ -80,7 +82,10 @@ def descend(
         )
         stalled = np.where(better, length < 1e-4 * np.minimum(error, 1), error < 1e-7)
         active = active[~stalled & (radius[active] > 1e-13)]
-    return Descent(points, residuals, jacobians, residuals * equilibrate(jacobians * scale)[1])
+    weights = equilibrate(jacobians * scale)[1]
+    rounding = np.spacing(1.0) * (abs(jacobians) @ np.abs(points)[..., None])[..., 0] * weights
+    distances = np.maximum(np.abs(residuals) * weights - np.fmin(rounding, _COARSEST), 0)
+    return Descent(points, residuals, jacobians, distances)
 
 
 def _huber(distances: np.ndarray, cap: np.ndarray | float) -> np.ndarray:

@@ -30,6 +30,8 @@ def degenerate_row(
     """A row that only touches its value all over the set, as a square does, if there is one."""
     points = points[np.arange(6) % len(points)]
     nudges = rng.standard_normal(points.shape) / np.sqrt(len(scale))
+    # A nudge must not be lost in the rounding of a coordinate.
+    nudges *= np.maximum(1, 1e6 * np.spacing(np.abs(points)) / scale)
     ahead, behind = (linearise(points + sign * 1e-3 * scale * nudges)[0] for sign in (1, -1))
     one_sided = (np.sign(ahead) * np.sign(behind) >= 0).all(axis=0)
     if one_sided.any():

@@ -15,7 +15,7 @@ WINDOW_NUMBERS = 3_000_000
 
 
 class Phase(IntEnum):
-    """Jumps begin once the metric is fixed: it must fit a piece, not the distances between them."""
+    """Of a chain. The early phase forgives energy errors, and only the last one tunes nothing."""
 
     EARLY = 0
     METRIC = 1
@@ -57,14 +57,6 @@ def fall_tolerance(is_falling: Array, rise: Array, size: int) -> Array:
     density does no harm. A rise of up to `size` is ordinary.
     """
     return jnp.where(is_falling, 1 + 0.1 * jnp.maximum(rise - size, 0), 1.0)
-
-
-def is_negligible(log_share: np.ndarray, size: int) -> np.ndarray:
-    """Whether a rough log mass, relative to another, is too small to be seen.
-
-    Such estimates get rougher with the dimension.
-    """
-    return log_share < -14.0 - size / 2
 
 
 def warmup_windows(warmup: int) -> list[int]:

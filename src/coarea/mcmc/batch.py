@@ -12,13 +12,13 @@ from jax import Array
 
 from coarea.compilation import QUICK, jit
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, is_negligible, windows_left
+from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, tuning_left, windows_left
 from coarea.mcmc.chain import STATS, Settings, Snapshot, statistics
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
-from coarea.mcmc.jumps import Atlas, jump
 from coarea.mcmc.lockstep import hmc
 from coarea.mcmc.metric import estimate_metric, widest
+from coarea.mcmc.moves import Moves
 from coarea.mcmc.target import Target
 
 # The metric is fitted on the host, to at most this many of the chains.
@@ -38,20 +38,20 @@ class Batch:
         self,
         target: Target,
         settings: Settings,
-        atlas: Atlas | None,
+        moves: Moves,
         positions: np.ndarray,
         scale: np.ndarray,
         seed: np.random.SeedSequence,
     ) -> None:
         self._rng = np.random.default_rng(seed)
-        self._context = on_device((target, settings))
+        self._context = on_device((target, settings, moves))
         self._state = _State(positions, StepSize.first(), jax.random.key(self._rng.integers(2**63)))
-        self.atlas, self.metric = atlas, Metric.of(scale, target.gram.takes_low_rank)
+        self.metric = Metric.of(scale, target.gram.takes_low_rank)
         self._duration = np.pi
         self._window: list[np.ndarray] = []
         """All positions at its start, and then what is tracked of each iteration."""
-        self.recent = np.zeros((0, 0, len(scale)))
-        """The last window of warm-up: (tracked chains, iterations, n)."""
+        self.moved = np.zeros(len(positions), bool)
+        """The chains that were frozen in warm-up, and went on from another's position."""
 
     @property
     def snapshot(self) -> Snapshot:
@@ -62,7 +62,7 @@ class Batch:
             "metric": [*self.metric, self._duration],
             "random": [json.dumps(self._rng.bit_generator.state), jax.random.key_data(key)],
             "window": list(self._window),
-            "recent": [self.recent],
+            "moved": [self.moved],
         }
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -71,31 +71,34 @@ class Batch:
         self._rng.bit_generator.state = json.loads(str(rng))
         *metric, duration = snapshot["metric"]
         self.metric, self._duration = Metric(*metric), float(duration)
-        self._window, (self.recent,) = list(snapshot.get("window", ())), snapshot["recent"]
+        self._window = list(snapshot.get("window", ()))
+        (self.moved,) = snapshot.get("moved", [self.moved])
 
-    def fit_metric(self, warmup: int, done: int = 0) -> Iterator[None]:
-        """The windows of a warm-up, after `done` iterations. It yields after each iteration."""
+    def warm_up(self, warmup: int, done: int = 0) -> Iterator[None]:
+        """What is left after `done` iterations. It yields after each one."""
         count, size = self._state.positions.shape
         for length, seen in windows_left(warmup, done):
             tracked = np.clip(WINDOW_NUMBERS // (length * size), 2, _MAX_TRACKED)
             stride = -(-count // int(tracked))
             self._window = self._window or [np.asarray(self._state.positions)]
-            for *vectors, stats in self.advance(length - seen, Phase.of_window(length)):
+            for *vectors, _ in self.advance(length - seen, Phase.of_window(length)):
                 self._window.append(np.stack([x[::stride] for x in vectors]))
                 if len(self._window) > length:
-                    self._end_window(np.asarray(stats)[:, STATS.index("energy")], stride)
+                    self._end_window(stride)
                 yield
+        for _ in self.advance(tuning_left(warmup, done), Phase.STEP_SIZE):
+            yield
 
-    def _end_window(self, energies: np.ndarray, stride: int) -> None:
+    def _end_window(self, stride: int) -> None:
         (first, *kept), self._window = self._window, []
-        self.recent, forces = np.stack(kept, axis=2)
-        is_healthy = self._recall_strays(first, energies)[::stride]
-        self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (self.recent, forces)))
+        draws, forces = np.stack(kept, axis=2)
+        is_healthy = self._thaw(first)[::stride]
+        self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (draws, forces)))
         self._state = self._state._replace(step_size=self._state.step_size.restarted(len(kept)))
 
     def advance(self, iterations: int, phase: Phase) -> Iterator[tuple[Array, Array, Array]]:
         """The positions, accelerations and statistics of each iteration, on the device."""
-        tuning = on_device((self.atlas, self.metric, self._duration, phase.value))
+        tuning = on_device((self.metric, self._duration, phase.value))
         for _ in range(iterations):
             self._state, accelerations, stats = _advance(*self._context, *tuning, self._state)
             yield self._state.positions, accelerations, stats
@@ -109,16 +112,14 @@ class Batch:
         # Orbits of up to half a period make successive draws of the widest direction uncorrelated.
         self._duration = np.pi * widest(self.metric, draws)
 
-    def _recall_strays(self, first: np.ndarray, energies: np.ndarray) -> np.ndarray:
-        """A step that suits the others cannot free these. Returns which chains were healthy."""
+    def _thaw(self, first: np.ndarray) -> np.ndarray:
+        """A step that suits the others cannot free a frozen chain. Returns which were healthy."""
         positions = np.array(self._state.positions)
-        lag = np.nan_to_num(np.nanmedian(energies) - energies, nan=-np.inf)
-        is_healthy = ~is_negligible(lag, len(first[0])) & (
-            np.abs(positions - first) > 1e-6 * self.metric.scale
-        ).any(axis=1)
+        is_healthy = (np.abs(positions - first) > 1e-6 * self.metric.scale).any(axis=1)
         if is_healthy.any():
             positions[~is_healthy] = self._rng.choice(positions[is_healthy], (~is_healthy).sum())
             self._state = self._state._replace(positions=positions)
+            self.moved = self.moved | ~is_healthy
         return is_healthy
 
 
@@ -130,7 +131,7 @@ def on_device(tree: Any) -> Any:
 def _advance(
     target: Target,
     settings: Settings,
-    atlas: Atlas | None,
+    moves: Moves,
     metric: Metric,
     duration: Array,
     phase: Array,
@@ -139,16 +140,22 @@ def _advance(
     target, (count, size) = target.folded(), state.positions.shape
     key, *keys = jax.random.split(state.key, 4)
     noise, seeds = jax.random.normal(keys[0], (count, size)), jax.random.bits(keys[1], (count,))
-    step_size, limits = jnp.exp(state.step_size.log_value), settings.limits(phase, target, size)
-    longest = jnp.minimum(duration / step_size, (1 << limits.depth) - 1)
+    step_size, limits = (
+        jnp.exp(state.step_size.log_value),
+        settings.limits(phase, target.rank < size),
+    )
+    most = (1 << limits.depth) - 1
+    longest = jnp.minimum(duration / step_size, most)
     n_steps = jnp.ceil(jax.random.uniform(keys[2]) * longest).astype(int)
     integrator = integrator_for(target, metric)
 
     def transition(position: Array, noise: Array, seed: Array) -> tuple[Array, Array, Array]:
-        position = jump(target, atlas, phase, position, seed)
+        is_on = phase >= settings.moves_from
+        position, _ = moves.apply(target, settings.limits(phase), is_on, position, seed)
         tuning = step_size, n_steps, limits.halvings, limits.is_falling
         draw, info = hmc(integrator, *tuning, position, noise, seed)
-        return draw.position, draw.acceleration, statistics(draw, info, step_size)
+        info = info._replace(reached_max_treedepth=(longest == most) & (most > 0))
+        return draw.position, draw.acceleration, statistics(integrator, draw, info, step_size)
 
     positions, accelerations, stats = jax.vmap(transition)(state.positions, noise, seeds)
     column = dict(zip(STATS, stats.T, strict=True))

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any, NamedTuple
@@ -18,18 +17,16 @@ from coarea.mcmc.adaptation import (
     WINDOW_NUMBERS,
     Phase,
     StepSize,
-    is_negligible,
     tuning_left,
     windows_left,
 )
 from coarea.mcmc.halving import select
-from coarea.mcmc.integrator import integrator_for
-from coarea.mcmc.jumps import Atlas, jump
+from coarea.mcmc.integrator import Integrator, integrator_for
 from coarea.mcmc.metric import estimate_metric
+from coarea.mcmc.moves import Moves
 from coarea.mcmc.nuts import Draw, Info, Limits, nuts
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target
-from coarea.mcmc.u_turns import MAX_DEPTH
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
@@ -38,6 +35,9 @@ _EARLY_DEPTH, BRIEF_DEPTH = 6, 3
 # A step on a curved set can also fail to land, so it pays to keep it shorter.
 _ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9
 _MAX_HALVINGS = 8
+USUAL_DEPTH = 10
+# One call can run this many short chains, which spares small models most of their overhead.
+_MAX_RESTARTS = 64
 STATS = (*Info._fields, "lp", "energy", "step_size")
 
 Snapshot = dict[str, list[Any]]
@@ -47,27 +47,44 @@ Snapshot = dict[str, list[Any]]
 class Settings(NamedTuple):
     target_accept: Any
     max_halvings: Any
-    confined: Any = False
-    """For exploring one piece of the set."""
+    max_depth: Any = USUAL_DEPTH
+    room: Any = np.zeros(USUAL_DEPTH)
+    """Any array whose length bounds `max_depth`: a shape is static under `jit`."""
     brief: Any = 0.0
-    """The share of orbits that are cut short: they sample stiff motions for less."""
+    """The share of trajectories that are cut short: they sample stiff motions for less."""
+    moves_from: Any = Phase.STEP_SIZE.value
+    """Moves wait for the metric, which must fit a component and not the distances between them."""
 
     @classmethod
     def usual(
-        cls, target: Target, target_accept: float | None = None, is_batch: bool = False
+        cls,
+        target: Target,
+        target_accept: float | None = None,
+        is_batch: bool = False,
+        max_depth: int = USUAL_DEPTH,
     ) -> "Settings":
         usual = _ACCEPT_IF_FLAT if target.is_flat or is_batch else _ACCEPT_IF_CURVED
-        return cls(float(target_accept or usual), _MAX_HALVINGS)
+        room = np.zeros(max(max_depth, USUAL_DEPTH))
+        return cls(float(target_accept or usual), _MAX_HALVINGS, int(max_depth), room)
 
-    def limits(self, phase: Array, target: Target, size: int) -> Limits:
+    def limits(self, phase: Array, has_freedom: bool = True) -> Limits:
         is_early = phase == Phase.EARLY.value
-        depth = jnp.where(is_early, _EARLY_DEPTH, MAX_DEPTH) * (target.rank < size)
-        return Limits(self.max_halvings, depth, is_early)
+        depth = jnp.where(is_early, jnp.minimum(_EARLY_DEPTH, self.max_depth), self.max_depth)
+        return Limits(self.max_halvings, depth * has_freedom, is_early, len(self.room))
 
 
 class State(NamedTuple):
     position: Any
     step_size: StepSize
+
+    @classmethod
+    def at(cls, position: np.ndarray) -> "State":
+        return cls(position, StepSize.first())
+
+    @classmethod
+    def after(cls, chunk: "Chunk", age: np.ndarray) -> "State":
+        """Stacked, at the ends of several chains whose step sizes have been tuned for so long."""
+        return cls(chunk.positions[:, -1], StepSize(np.log(chunk.stat("step_size")[:, -1]), age))
 
 
 class Chunk(NamedTuple):
@@ -80,51 +97,82 @@ class Chunk(NamedTuple):
     def join(cls, chunks: Iterable["Chunk"]) -> "Chunk":
         return cls(*map(np.concatenate, zip(*chunks, strict=True)))
 
+    def stat(self, name: str) -> np.ndarray:
+        return self.stats[..., STATS.index(name)]
+
+    def take(self, index: Any) -> "Chunk":
+        return Chunk(*(x[index] for x in self))
+
 
 class Kernel:
     """The compiled transitions of one target, which any number of chains may share."""
 
     def __init__(
-        self, target: Target, size: int, settings: Settings, atlas: Atlas | None = None
+        self, target: Target, size: int, settings: Settings, moves: Moves | None = None
     ) -> None:
-        self.low_rank = target.gram.takes_low_rank
-        self._recipe = target, size, settings
-        self._context = on_cpu((target, settings, atlas))
+        self.low_rank, self.size = target.gram.takes_low_rank, size
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
-        noise, seeds = np.zeros((self.capacity, size)), np.zeros(self.capacity, np.uint64)
-        example = (
-            Metric.of(np.ones(size), self.low_rank),
-            State(np.ones(size), StepSize.first()),
-            Phase.SAMPLING.value,
-            noise,
-            seeds,
-            0,
-        )
+        self._restarts = np.zeros((min(_MAX_RESTARTS, self.capacity), size + 2))
+        self._context = on_cpu((target, settings, moves or Moves()))
+        self._no_restarts = on_cpu((self._restarts, 0))
+        metric, state = Metric.of(np.ones(size), self.low_rank), State.at(np.ones(size))
+        example = metric, state, Phase.SAMPLING.value, *self.buffers(), 0, *self._no_restarts
         self._executable: Any = compiled(_advance, *self._context, *example)
         # Each call factors the linear constraints, which a chunk must be long enough to repay.
         began = time.perf_counter()
-        np.asarray(self(*example)[1])
+        np.asarray(self._executable(*self._context, *example)[1])
         self.chunk_seconds = max(_CHUNK_SECONDS, 8 * (time.perf_counter() - began))
 
     def with_settings(self, settings: Settings) -> "Kernel":
         """It compiles nothing."""
-        other, (target, _, atlas) = copy(self), self._context
-        other._context = target, on_cpu(settings), atlas
+        other, (target, _, moves) = copy(self), self._context
+        other._context = target, on_cpu(settings), moves
         return other
-
-    def with_atlas(self, atlas: Atlas | None) -> "Kernel":
-        return self if atlas is None else Kernel(*self._recipe, atlas)
 
     def portable(self) -> "Kernel":
         """A copy that pickles."""
         kernel = copy(self)
-        del kernel._recipe
         kernel._context = [np.asarray(x) for x in jax.tree.leaves(self._context)]
+        kernel._no_restarts = jax.tree.map(np.asarray, self._no_restarts)
         kernel._executable = self._executable.portable()
         return kernel
 
-    def __call__(self, *arguments: Any) -> tuple[State, Array]:
-        return self._executable(*self._context, *arguments)
+    def buffers(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the normal noise and the seed of each iteration of a call."""
+        return np.zeros((self.capacity, self.size)), np.zeros(self.capacity, np.uint64)
+
+    def __call__(
+        self,
+        metric: Metric,
+        state: State,
+        phase: Phase,
+        buffers: tuple[np.ndarray, np.ndarray],
+        count: int,
+        restarts: Any = None,
+    ) -> tuple[State, Chunk]:
+        rest = *buffers, count, *(restarts or self._no_restarts)
+        state, output = self._executable(*self._context, metric, state, phase.value, *rest)
+        rows = np.asarray(output).reshape(self.capacity, -1)[:count].copy()
+        return state, Chunk(*np.hsplit(rows, [self.size, 2 * self.size]))
+
+    def several(
+        self, metric: Metric, states: State, phase: Phase, length: int, rng: np.random.Generator
+    ) -> Chunk:
+        """`length` iterations from each of the stacked states, as (states, length, ...)."""
+        if length > self.capacity:
+            head = self.several(metric, states, phase, self.capacity, rng)
+            states = State.after(head, states.step_size.age + self.capacity)
+            tail = self.several(metric, states, phase, length - self.capacity, rng)
+            return Chunk(*map(np.hstack, zip(head, tail, strict=True)))
+        rows, chunks = np.column_stack([states.position, *states.step_size]), []
+        most, (noise, seeds) = min(len(self._restarts), self.capacity // length), self.buffers()
+        for some in np.split(rows, range(most, len(rows), most)):
+            count, restarts = len(some) * length, np.resize(some, self._restarts.shape)
+            rng.standard_normal(out=noise[:count])
+            seeds[:count] = rng.bit_generator.random_raw(count)
+            state = State.at(some[0, :-2])
+            chunks.append(self(metric, state, phase, (noise, seeds), count, (restarts, length))[1])
+        return Chunk(*(x.reshape(len(rows), length, -1) for x in Chunk.join(chunks)))
 
 
 class Chain:
@@ -133,15 +181,12 @@ class Chain:
     def __init__(
         self, kernel: Kernel, position: np.ndarray, scale: np.ndarray, seed: np.random.SeedSequence
     ) -> None:
-        self.state = State(position, StepSize.first())
+        self.state = State.at(position)
         self.metric = Metric.of(scale, kernel.low_rank)
         self.kernel = kernel
-        self.recent: Chunk | None = None
-        """The last window of warm-up, thinned if it is large."""
         self._window: list[Chunk] = []
         self._rngs = [np.random.default_rng(child) for child in seed.spawn(2)]
-        self._noise = np.zeros((kernel.capacity, len(position)))
-        self._seeds = np.zeros(kernel.capacity, np.uint64)
+        self._buffers = kernel.buffers()
         self._chunk_length = min(4, kernel.capacity)
 
     @property
@@ -152,7 +197,6 @@ class Chain:
             "metric": list(self.metric),
             "random": [json.dumps(x.bit_generator.state) for x in self._rngs],
             "window": [array for chunk in self._window for array in chunk],
-            "recent": list(self.recent or ()),
         }
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -161,7 +205,6 @@ class Chain:
         for rng, state in zip(self._rngs, snapshot["random"], strict=True):
             rng.bit_generator.state = json.loads(str(state))
         self._window = [Chunk(*window[i : i + 3]) for i in range(0, len(window), 3)]
-        self.recent = Chunk(*snapshot["recent"]) if snapshot.get("recent") else None
 
     def run(self, warmup: int, draws: int, done: int = 0) -> Iterator[Chunk]:
         """Here and in warm-up, `done` is how many of the iterations have been run already."""
@@ -176,33 +219,23 @@ class Chain:
         """The windows of a warm-up of this length."""
         for length, seen in windows_left(warmup, done):
             stride = min(1 + length * len(self.metric.scale) // WINDOW_NUMBERS, 1 + length // 40)
-            self.recent = None
             for chunk in self.advance(length - seen, Phase.of_window(length)):
                 self._window.append(Chunk(*(x[-seen % stride :: stride].copy() for x in chunk)))
                 seen += len(chunk.stats)
                 if seen == length:
-                    self.recent, self._window = Chunk.join(self._window), []
-                    self.metric = estimate_metric(self.metric, *self.recent[:2])
+                    window, self._window = Chunk.join(self._window), []
+                    self.metric = estimate_metric(self.metric, *window[:2])
                     self.state = State(self.state.position, self.state.step_size.restarted(length))
                 yield chunk
 
-    def log_mass(self, chunk: Chunk) -> float:
-        """Roughly, of the region that these draws fill, as if it were Gaussian."""
-        energy = chunk.stats[:, STATS.index("energy")].mean()
-        return self.metric.log_volume - np.nan_to_num(energy, nan=np.inf)
-
     def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:
-        noise_rng, seed_rng = self._rngs
+        (noise_rng, seed_rng), (noise, seeds) = self._rngs, self._buffers
         while iterations:
             count = min(iterations, self._chunk_length)
-            noise_rng.standard_normal(out=self._noise[:count])
-            self._seeds[:count] = seed_rng.bit_generator.random_raw(count)
+            noise_rng.standard_normal(out=noise[:count])
+            seeds[:count] = seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
-            self.state, output = self.kernel(
-                self.metric, self.state, phase.value, self._noise, self._seeds, count
-            )
-            rows = np.asarray(output).reshape(len(self._noise), -1)[:count].copy()
-            chunk = Chunk(*np.hsplit(rows, self._noise.shape[1] * np.array([1, 2])))
+            self.state, chunk = self.kernel(self.metric, self.state, phase, self._buffers, count)
             rate = count / max(time.perf_counter() - began, 1e-6)
             wanted = rate * self.kernel.chunk_seconds
             self._chunk_length = int(np.clip(wanted, 1, self.kernel.capacity))
@@ -210,48 +243,49 @@ class Chain:
             yield chunk
 
 
-def recall_strays(chains: list[Chain]) -> None:
-    """Move a chain that warm-up left in a local mode with no mass to where the others are."""
-    masses = np.array([chain.log_mass(chain.recent) if chain.recent else 0.0 for chain in chains])
-    best = chains[np.argmax(masses)]
-    for index in np.flatnonzero(is_negligible(masses - masses.max(), len(best.metric.scale))):
-        stray = chains[index]
-        stray.state, stray.metric, stray.recent = best.state, best.metric, best.recent
-        deque(stray.advance(50), maxlen=0)
-
-
-def statistics(draw: Draw, info: Info, step_size: Array) -> Array:
-    return jnp.array([*info, draw.log_density, draw.energy, step_size], float)
+def statistics(integrator: Integrator, draw: Draw, info: Info, step_size: Array) -> Array:
+    energy = draw.energy + integrator.constant_energy
+    return jnp.array([*info, draw.log_density, energy, step_size], float)
 
 
 def _advance(
     target: Target,
     settings: Settings,
-    atlas: Atlas | None,
+    moves: Moves,
     metric: Metric,
     state: State,
     phase: Array,
     noise: Array,
     seeds: Array,
     count: Array,
+    restarts: Array,
+    period: Array,
 ) -> tuple[State, Array]:
+    """If `period` is positive, the next row of `restarts` replaces the state so often."""
+
     def iterate(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         state, rows = carry
-        position = jump(target, atlas, phase, state.position, seeds[i])
+        turn = lax.div(i, jnp.maximum(period, 1))
+        fresh = lax.dynamic_index_in_dim(restarts, turn, 0, False, allow_negative_indices=False)
+        is_due = (period > 0) & (turn * period == i)
+        state = select(is_due, State(fresh[:-2], StepSize(fresh[-2], fresh[-1])), state)
+        position, steps = moves.apply(
+            target, settings.limits(phase), phase >= settings.moves_from, state.position, seeds[i]
+        )
         step_size = jnp.exp(state.step_size.log_value)
         is_brief = uniform(seeds[i], -1) < settings.brief
-        own = limits._replace(
-            depth=jnp.minimum(limits.depth, jnp.where(is_brief, BRIEF_DEPTH, MAX_DEPTH))
-        )
+        depth = jnp.where(is_brief, jnp.minimum(limits.depth, BRIEF_DEPTH), limits.depth)
+        own = limits._replace(depth=depth)
         draw, info = nuts(integrator, step_size, own, position, noise[i], seeds[i])
         tuned = state.step_size.update(info.acceptance_rate, settings.target_accept)
-        row = jnp.concatenate([draw.position, draw.acceleration, statistics(draw, info, step_size)])
+        stats = statistics(integrator, draw, info._replace(n_steps=info.n_steps + steps), step_size)
+        row = jnp.concatenate([draw.position, draw.acceleration, stats])
         rows = lax.dynamic_update_slice(rows, row, [i * width], allow_negative_indices=False)
         tuned = select(phase < Phase.SAMPLING.value, tuned, state.step_size)
         return State(draw.position, tuned), rows
 
     target = target.folded()
-    integrator = integrator_for(target, metric, settings.confined)
-    limits = settings.limits(phase, target, noise.shape[1])
+    integrator = integrator_for(target, metric)
+    limits = settings.limits(phase, target.rank < noise.shape[1])
     width = 2 * noise.shape[1] + len(STATS)
     return lax.fori_loop(0, count, iterate, (state, jnp.zeros(len(noise) * width)))

@@ -11,6 +11,10 @@ from coarea.mcmc.target import Point, Target
 
 
 class Integrator(Protocol):
+    @property
+    def constant_energy(self) -> Array | float:
+        """What a point's energy leaves out: the Fixman term, where it is the same everywhere."""
+
     def blank(self, position: Array, noise: Array) -> Point:
         """A point that a step of length zero completes, with its momentum made from `noise`.
 
@@ -21,5 +25,5 @@ class Integrator(Protocol):
         """Reversible and volume-preserving. Returns the new point and an `Outcome`."""
 
 
-def integrator_for(target: Target, metric: Metric, confined: Array | bool = False) -> Integrator:
-    return Leapfrog(target, metric) if target.is_flat else Rattle(target, metric, confined)
+def integrator_for(target: Target, metric: Metric) -> Integrator:
+    return Leapfrog(target, metric) if target.is_flat else Rattle(target, metric)

@@ -1,4 +1,4 @@
-"""Exact moves between parts of a level set that orbits do not connect."""
+"""Exact moves from a chart of one component or mode into a chart of another."""
 
 from typing import Any, NamedTuple
 
@@ -8,19 +8,17 @@ from jax import Array, lax
 
 from coarea.geometry.gram import Dense, half_log_gram
 from coarea.geometry.projection import ROUNDING_LIMIT, Projector, project
-from coarea.mcmc.adaptation import Phase
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.target import Target, is_on_set
 
 # How far from its tangent plane a chart looks for the set, in posterior sds.
 _REACH = 10.0
-_TURNS = 4
 
 
-class Chart(NamedTuple):
-    """Maps z to the point of the set that lies along the normals from origin + z @ tangents.
+class Atlas(NamedTuple):
+    """Charts, each of which maps z along its normals to the set, from origin + z @ tangents.
 
-    Near the origin, draws have about standard normal z. Fields may be stacked over charts.
+    Near the origin, draws have about standard normal z. Each field is stacked over the charts.
     """
 
     origin: Any
@@ -38,32 +36,16 @@ class Chart(NamedTuple):
     log_weight: Any
 
 
-class Atlas(NamedTuple):
-    charts: Chart
-    reflections: Any
-    """Rows of ±1 that change the residual at most in sign."""
-    row_sizes: Any
+def jump(target: Target, atlas: Atlas, position: Array, seed: Array) -> Array:
+    """One Metropolis move. The atlas may leave out the lifted coordinates."""
+    chances = uniform(seed, jnp.arange(3))
+    if (size := atlas.origin.shape[1]) == len(position):
+        return _change_chart(target, atlas, position, chances)
+    moved = _change_chart(target.unlifted(), atlas, position[:size], chances)
+    return jnp.where(jnp.all(moved == position[:size]), position, target.lift(moved))
 
 
-def jump(target: Target, atlas: Atlas | None, phase: Array, position: Array, seed: Array) -> Array:
-    """A few Metropolis moves of each kind. The atlas may leave out the lifted coordinates."""
-    if atlas is None:
-        return position
-    if (size := atlas.charts.origin.shape[1]) < len(position):
-        moved = jump(target.unlifted(), atlas, phase, position[:size], seed)
-        return jnp.where(jnp.all(moved == position[:size]), position, target.lift(moved))
-
-    def move(turn: Array, position: Array) -> Array:
-        chances = uniform(~seed + turn.astype(jnp.uint64), jnp.arange(5))
-        position = _change_chart(target, atlas.charts, position, chances[:3])
-        if len(atlas.reflections):
-            position = _reflect(target, atlas, position, chances[3:])
-        return position
-
-    return lax.fori_loop(0, _TURNS * (phase >= Phase.STEP_SIZE.value), move, position)
-
-
-def _change_chart(target: Target, charts: Chart, position: Array, chances: Array) -> Array:
+def _change_chart(target: Target, charts: Atlas, position: Array, chances: Array) -> Array:
     """Keep the coordinates z, and change the chart that they are read in.
 
     With both charts as auxiliary variables the move is its own inverse, provided that the old
@@ -104,17 +86,6 @@ def _change_chart(target: Target, charts: Chart, position: Array, chances: Array
     returned = jnp.sum((landed[0] - offsets[old]) ** 2) <= (1e3 * ROUNDING_LIMIT) ** 2
     accept = returned & (chances[2] < jnp.exp(log_masses[1] - log_masses[0]))
     return jnp.where(accept, points[1], position)
-
-
-def _reflect(target: Target, atlas: Atlas, position: Array, chances: Array) -> Array:
-    # Half the choices do nothing, or a reflection that is always accepted would be periodic.
-    choice = (2 * len(atlas.reflections) * chances[0]).astype(int)
-    signs = jnp.where(choice % 2, 1.0, atlas.reflections[choice // 2])
-    both = jnp.stack([position, signs * position])
-    log_densities, residuals = lax.map(lambda q: (target.log_density(q), target.residual(q)), both)
-    misfit = jnp.abs(jnp.abs(residuals[1]) - jnp.abs(residuals[0])) / atlas.row_sizes
-    accept = jnp.all(misfit < 1e-9) & (chances[1] < jnp.exp(log_densities[1] - log_densities[0]))
-    return jnp.where(accept, both[1], position)
 
 
 def _choose(log_probabilities: Array, chance: Array) -> Array:

@@ -17,6 +17,7 @@ class Leapfrog:
         self._target, self._metric = target, metric
         jacobian = target.gram.jacobian(target.residual, jnp.zeros(len(metric.scale)))
         self._factors, _ = target.gram.factor(jacobian, metric, target.rounding)
+        self.constant_energy = self._factors.half_log_det
 
     def blank(self, position: Array, noise: Array) -> Point:
         target = self._target

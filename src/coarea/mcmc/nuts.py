@@ -15,7 +15,7 @@ from coarea.mcmc.integrator import Integrator
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.rattle import Outcome
 from coarea.mcmc.target import Point
-from coarea.mcmc.u_turns import MAX_DEPTH, Leaves
+from coarea.mcmc.u_turns import Leaves
 
 _DIVERGENCE = 1000.0
 
@@ -25,6 +25,8 @@ class Limits(NamedTuple):
     depth: Any
     is_falling: Any
     """For the start of warm-up only, as it is not exact: see `fall_tolerance`."""
+    room: int
+    """The greatest `depth` that the compiled program has memory for."""
 
 
 class Draw(NamedTuple):
@@ -97,7 +99,7 @@ def nuts(
 ) -> tuple[Draw, Info]:
     """One transition from `position`, given standard normal `noise` and a 64-bit `seed`."""
 
-    max_halvings, max_depth, is_falling = limits
+    max_halvings, max_depth, is_falling, room = limits
 
     def add_leaf(branch: _Branch) -> _Branch:
         leaf, info = branch.leaf, branch.info
@@ -144,7 +146,7 @@ def nuts(
             add_leaf,
             tree.branch._replace(log_weight=nothing),
         )
-        stream = (1 << MAX_DEPTH) + 2 * branch.info.tree_depth
+        stream = (1 << room) + 2 * branch.info.tree_depth
         is_valid = branch.is_whole & (branch.info.outcome == Outcome.OK.value)
         is_heavier = uniform(seed, stream) < jnp.exp(branch.log_weight - tree.log_weight)
         draw = select((first == 0) | (is_valid & is_heavier), branch.draw, tree.draw)
@@ -159,7 +161,7 @@ def nuts(
 
     start = _End(integrator.blank(position, noise), jnp.zeros_like(noise))
     zero, no, nothing = jnp.array(0), jnp.array(False), jnp.array(-jnp.inf)
-    leaves = Leaves.empty(len(position))
+    leaves = Leaves.empty(len(position), room)
     info = Info(zero, zero, jnp.array(0.0), zero, zero, no)
     bud = _Branch(zero, start, leaves, zero, no, jnp.zeros(2), Draw.at(start.point), nothing, info)
     tree = lax.while_loop(

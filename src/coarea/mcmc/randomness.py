@@ -13,7 +13,16 @@ _ROUNDS = ((30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111E
 
 def uniform(seed: Array, index: Array | int) -> Array:
     """The variate at `index` of the stream `seed`, in [0, 1)."""
+    return (_bits(seed, index) >> 11) * 2.0**-53
+
+
+def stream(seed: Array, index: Array | int) -> Array:
+    """The seed of another stream, which is independent of this one and of its other offshoots."""
+    return _bits(~seed, index)
+
+
+def _bits(seed: Array, index: Array | int) -> Array:
     bits = seed + jnp.asarray(index + 1).astype(jnp.uint64) * _GOLDEN_GAMMA
     for shift, multiplier in _ROUNDS:
         bits = (bits ^ (bits >> shift)) * multiplier
-    return ((bits ^ (bits >> 31)) >> 11) * 2.0**-53
+    return bits ^ (bits >> 31)

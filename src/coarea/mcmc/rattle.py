@@ -29,8 +29,10 @@ class Outcome(IntEnum):
 class Rattle(NamedTuple):
     target: Target
     metric: Metric
-    confined: Array | bool = False
-    """A confined step does not hop across a gap in the set."""
+
+    @property
+    def constant_energy(self) -> float:
+        return 0.0
 
     def blank(self, position: Array, noise: Array) -> Point:
         factors, zeros = self.target.gram.blank(self.target.n_rows, len(noise)), 0 * noise
@@ -52,7 +54,7 @@ class Rattle(NamedTuple):
 
     def step(self, step_size: Array, start: Point) -> tuple[Point, Array]:
         """With its reverse check."""
-        target, metric, confined = self
+        target, metric = self
 
         def drift(point: Point, velocity: Array) -> tuple[Projection, Array, Array]:
             free = point.position + metric.push(step_size * velocity)
@@ -75,11 +77,6 @@ class Rattle(NamedTuple):
         backward, returning, slack = drift(end, -velocity)
         miss = step_size**2 * jnp.sum((arriving + returning) ** 2)
         returned = backward.converged & (miss <= slack**2)
-        # A bend displaces both ends of a step to the same side, and a gap to opposite sides.
-        twist = jnp.linalg.norm(forward.multipliers - backward.multipliers)
-        returned &= jnp.logical_not(confined) | (
-            twist <= 0.1 * step_size * jnp.linalg.norm(velocity) + slack
-        )
         outcome = jnp.where(returned, Outcome.OK.value, Outcome.IRREVERSIBLE.value)
         # A start may be a little off the set, and no step could lead back to it: move it on.
         end = end._replace(position=jnp.where(step_size == 0, backward.position, end.position))

@@ -11,16 +11,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-MAX_DEPTH = 10
-
 
 class Leaves(NamedTuple):
     momenta: Array
     places: Array
 
     @classmethod
-    def empty(cls, size: int) -> "Leaves":
-        return cls(*jnp.zeros((2, 2 * MAX_DEPTH + 2, size)))
+    def empty(cls, size: int, depth: int) -> "Leaves":
+        return cls(*jnp.zeros((2, 2 * depth + 2, size)))
 
     def put(self, leaf: Array, momentum: Array, place: Array) -> "Leaves":
         write = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)

@@ -160,6 +160,11 @@ class Program:
         return self.run.select(lambda run: [run.values[name] for name in sorted(names)]).reads()
 
 
+def likelihood_name(term: str) -> str:
+    """Under which a term is kept among the values, for the trace's `log_likelihood`."""
+    return f"log likelihood of {term}"
+
+
 def element_label(name: str, shape: tuple[int, ...], index: int | np.integer) -> str:
     if not shape:
         return name

@@ -20,7 +20,7 @@ from coarea.geometry.rank import Rows, choose_rows, involved_columns
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.traced import trace
-from coarea.planning.cloud import fit_cloud
+from coarea.planning.gaussian import fit_gaussian
 from coarea.planning.probe import Probe
 from coarea.target.density import Density, join
 
@@ -67,8 +67,8 @@ class GaussianBlock:
         self._kept = given or {name for constraint in self.constraints for name in constraint.keep}
         self._density = replace(Density.of(model.prior()), constraints=self.constraints)
         probe = Probe(self._density, dense=True)
-        cloud = fit_cloud(probe, rng)
-        self._points, self._scale = cloud.draw(rng, 6, 1.0), cloud.scale
+        gaussian = fit_gaussian(probe, rng)
+        self._points, self._scale = gaussian.draw(rng, 6, 1.0), gaussian.scale
         self._probe, self._rng = probe, rng
 
         _, jacobians, scales = probe.rows(self._points)
@@ -274,7 +274,8 @@ class GaussianBlock:
                 worst = self._density.row_label(rigid[np.argmax(np.abs(misses))])
                 raise InfeasibleError(
                     f"The rows of {worst!r} contradict each other: the smallest residual is "
-                    f"{np.abs(misses).max():.3g}. Correct the values."
+                    f"{np.abs(misses).max():.3g}. Correct the values.",
+                    self._density.names_of(rigid),
                 )
         return Rows(
             tuple(sorted({*rows.kept, *np.setdiff1d(range(scales.shape[1]), rigid).tolist()}))

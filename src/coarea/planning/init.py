@@ -13,14 +13,17 @@ from coarea.model.quantity import finite_array, unknown_name
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-def read_init(program: Program, init: Init, chains: int) -> np.ndarray:
-    """Unconstrained coordinates for each chain, with NaN for parameters that are not given."""
+def read_init(program: Program, init: Init, chains: int | None = None) -> np.ndarray:
+    """Rows of unconstrained coordinates, with NaN for parameters that are not given.
+
+    A list must have one for each of the `chains`. A dict gives four, which planning fills in apart.
+    """
     if isinstance(init, Mapping):
-        return np.tile(_coordinates(program, init), (chains, 1))
+        return np.tile(_coordinates(program, init), (4, 1))
     if not isinstance(init, Sequence) or not all(isinstance(one, Mapping) for one in init):
         raise ModelError("`init` must be a dict of parameter values, or a list of one per chain.")
-    if len(init) != chains:
-        raise ModelError(f"`init` has {len(init)} entries for {chains} chains.")
+    if len(init) != (chains or max(len(init), 1)):
+        raise ModelError(f"`init` has {len(init)} entries for {chains or 'the'} chains.")
     return np.stack([_coordinates(program, one) for one in init])
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from coarea.geometry.feasible import Descent, descend
 from coarea.geometry.rank import row_sizes
 from coarea.model.constraint import log_standard_normal
-from coarea.planning.cloud import Cloud, fit_cloud
+from coarea.model.problem import Problem
+from coarea.planning.gaussian import Gaussian, fit_gaussian
 from coarea.planning.probe import Probe, are_defined
 from coarea.planning.rows import RowSurvey
 from coarea.target.density import Density
@@ -22,22 +23,26 @@ class Landscape:
 
     def __init__(
         self,
-        density: Density,
+        model: Problem,
         rng: np.random.Generator,
         hint: np.ndarray | None = None,
-        cloud: Cloud | None = None,
+        gaussian: Gaussian | None = None,
     ) -> None:
-        """A `cloud` that was fitted to the same density saves fitting one."""
-        self.density, self.rng = density, rng
+        """A `gaussian` that was fitted to the same density saves fitting one."""
+        self.model, self.rng = model, rng
+        self.density = density = Density.of(model)
         self.probe = Probe(density)
-        self.cloud: Cloud = cloud or fit_cloud(self.probe, rng, hint)
-        self.survey = RowSurvey(self.probe, self.cloud, rng)
+        self.gaussian: Gaussian = gaussian or fit_gaussian(self.probe, rng, hint)
+        self.survey = RowSurvey(self.probe, self.gaussian, rng)
         constraints = density.constraints
         self.rigid = self.varying_rows([not c.is_soft for c in constraints])
         self.soft = density.rows_where([c.is_soft for c in constraints])
         fixed = self.varying_rows([c.is_soft and not c.has_free_scale for c in constraints])
         self.tight = fixed[row_sizes(self.survey.jacobians)[fixed] > self.survey.scales[0, fixed]]
         self.binding = np.union1d(self.rigid, self.tight)
+        other_noise = density.rows_where([c.noise is not None for c in constraints])
+        self.yielding = np.intersect1d(self.tight, other_noise)
+        """The tight rows whose noise is not normal, so that they may be outliers."""
 
     def moved(self, density: Density, rng: np.random.Generator) -> "Landscape":
         """The same, for constraints whose values differ a little."""
@@ -49,6 +54,22 @@ class Landscape:
     def linear(self) -> np.ndarray:
         """The rows that are provably linear in the coordinates."""
         return self.density.rows_where(list(map(self.density.is_linear, self.density.constraints)))
+
+    @cached_property
+    def work(self) -> float:
+        """About how many numbers a step computes, at some 3 ns each."""
+        density, rows = self.density, len(self.binding)
+        quantities = sum(
+            x.work for x in (density.traced_values, *(c.quantity for c in density.constraints))
+        )
+        is_curved = not np.isin(self.binding, self.linear).all()
+        passes = (
+            10 + (3 if self.probe.is_sparse else min(rows, self.probe.size)) if is_curved else 1
+        )
+        solving = self.probe.entries * (1 if self.probe.is_sparse else rows / 8) * is_curved
+        return (
+            200 + density.traced_terms.work + passes * quantities + solving + 10 * self.probe.size
+        )
 
     def varying_rows(self, by_constraint: list[bool]) -> np.ndarray:
         rows = self.density.rows_where(by_constraint)
@@ -71,27 +92,50 @@ class Landscape:
     def scatter(
         self, count: int, spreads: tuple[float, ...] = (1.5, 1.0, 3.0, 0.6, 2.0, 6.0, 0.2, 4.0)
     ) -> np.ndarray:
-        """Points around the cloud, those from its core first."""
+        """Points around the Gaussian, those from its core first."""
         count = self.probe.affordable(count, 8 if self.probe.is_sparse else count // 8)
         if self.probe.is_sparse:
             # Among thousands of coordinates, some lie far out at any spread.
-            return self.cloud.draw(self.rng, count, np.resize(spreads, count) / 4)
-        points = self.cloud.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
+            return self.gaussian.draw(self.rng, count, np.resize(spreads, count) / 4)
+        points = self.gaussian.draw(self.rng, count, np.repeat(spreads, count)[:: len(spreads)])
         # Where no prior says how far to look, the last third looks over several decades.
         factors = 10 ** self.rng.uniform(-2, 4, (count // 3, 1))
-        points[count - len(factors) :] *= np.where(self.cloud.loose, factors, 1.0)
+        points[count - len(factors) :] *= np.where(self.gaussian.loose, factors, 1.0)
         return points
 
+    def far(self, count: int) -> np.ndarray:
+        """Points that owe little to the Gaussian, which may have been fitted to one mode of many.
+
+        Half lie up to a hundred widths away. The rest are the best of many near the origin.
+        """
+        gaussian, size, half = self.gaussian, self.probe.size, count // 2
+        # An adaptive solver may never return from extreme parameters.
+        widest = 6.0 if self.density.has_open_loop else 100.0
+        wide = gaussian.draw(self.rng, count - half, np.geomspace(6.0, widest, count - half))
+        # Beyond a factor of about 1,000, a bounded parameter is lost against its bound.
+        room = np.where(self.density.layout.bounded, 7.0, np.inf)
+        wide = np.clip(wide, gaussian.centres[0] - room, gaussian.centres[0] + room)
+        near = self.rng.uniform(-2, 2, (half, int(np.clip(1e4 // size, 1, 32)), size))
+        heights = self.log_penalised(near.reshape(-1, size), self.binding).reshape(half, -1)
+        return np.vstack([near[np.arange(half), heights.argmax(axis=1)], wide])
+
     def settle(self, points: np.ndarray, scale: np.ndarray) -> tuple[Descent, np.ndarray]:
-        """Project on the rigid rows and near the tight ones; say where a chain could start."""
-        if len(self.tight):
-            # A soft constraint need not be met: it may have no solution at all.
-            both = self.binding
+        """Project on the rigid rows and near the tight ones; say where a chain could start.
+
+        Every other point leaves some or all of the yielding rows unmet.
+        """
+        points, groups = points.copy(), np.zeros(len(points), int)
+        if len(self.yielding):
+            groups[1::2] = 1 + np.arange(len(points) // 2) % min(len(self.yielding), 8)
+        for group in np.unique(groups) if len(self.tight) else ():
+            is_unmet = self.rng.random(len(self.yielding)) < (0.0, 1.0, 0.3)[min(group, 2)]
+            both, own = np.setdiff1d(self.binding, self.yielding[is_unmet]), groups == group
             sizes = row_sizes(self.survey.jacobians)[both] if len(both) > self.probe.size else None
             if sizes is not None and not len(self.rigid):
                 sizes = self.survey.scales[0, both] * np.median(sizes / self.survey.scales[0, both])
-            near = descend(self.probe.linearise(both), points, scale, 60, sizes=sizes).points
-            points = np.where(self._has_density(near)[:, None], near, points)
+            # A soft constraint need not be met: it may have no solution at all.
+            near = descend(self.probe.linearise(both), points[own], scale, 60, sizes=sizes).points
+            points[own] = np.where(self._has_density(near)[:, None], near, points[own])
         descent = descend(self.probe.linearise(self.rigid), points, scale)
         return descent, descent.feasible & self._has_density(descent.points)
 

@@ -5,6 +5,7 @@ what counts is how it bends. Lifting removes that at a fixed cost for each step.
 are about where the two break even on the problems of `benchmarks/lifting.py`.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -14,7 +15,9 @@ from coarea.geometry.ordering import MAX_DENSE
 from coarea.geometry.rank import involved_columns
 from coarea.geometry.sparse import Jacobians
 from coarea.model.constraint import Constraint
+from coarea.planning.components import Component
 from coarea.planning.starts import Starts
+from coarea.target.normals import NormalTerm
 
 Method = Literal["auto", "manifold", "penalty"]
 
@@ -27,6 +30,44 @@ _STIFF, _STIFF_IF_SPARSE = 3.0, 120.0
 _BEND, _BEND_IF_FREE = 2.0, 0.3
 # So few rows are cheap to lift, and worth it if they leave a ridge this much longer than wide.
 _FEW_ROWS, _SHARP = 100, 100.0
+# How many times longer than wide a ridge must be, for each gradient that a lifted step costs.
+_THIN = 10.0
+# A sparse solver costs about this many gradients, whatever the size.
+_SPARSE_COST = 12
+# A sum of this many coordinates can be tight without narrowing any one of them.
+_LONG_SUM = 8
+# With more rows than coordinates, a lifted step is dear. So NUTS must be seen to need this many
+# gradients for an effective draw and a coordinate, and the Jacobian must be this small.
+_SLOW, _TALL_ENTRIES = 20.0, 50_000
+
+
+def dearness(term: NormalTerm) -> tuple[bool, ...]:
+    """Cheap terms are lifted first, so that a dear one is not blamed for their ridge."""
+    return (
+        term.rows > term.coordinates,
+        term.has_free_scale,
+        _LONG_SUM * term.rows > term.coordinates,
+    )
+
+
+def may_be_tight(term: NormalTerm, starts: Starts, pilot: Callable[[], Component | None]) -> bool:
+    """Whether a normal term of the density is worth restating as a constraint, to be judged as one.
+
+    Most are ordinary likelihoods, for which even a Jacobian would be a loss of time.
+    """
+    (m, n), gaussian = (term.rows, term.coordinates), starts.landscape.gaussian
+    if m > n:
+        if m * n > _TALL_ENTRIES or (seen := pilot()) is None:
+            return False
+        times = (
+            4 * seen.positions.var(axis=0) / np.mean(np.diff(seen.positions, axis=0) ** 2, axis=0)
+        )
+        return not seen.steps * np.nanmax(times, initial=1.0) < _SLOW * len(times)
+    # Rough fits stop where they meet a ridge, and so lie as many widths apart as it is thin.
+    thinness = np.max(np.ptp(gaussian.centres, axis=0) / gaussian.scale)
+    if term.is_straight and not term.has_free_scale:
+        return _LONG_SUM * m <= n or thinness > _THIN
+    return thinness > _THIN * min(m, _SPARSE_COST)
 
 
 def choose_lifted(starts: Starts, method: Method) -> tuple[bool, ...]:
@@ -52,7 +93,7 @@ def _pays(starts: Starts, constraint: Constraint) -> bool:
             return True
         most = _BEND_IF_FREE if constraint.has_free_scale else _BEND
         can_lift = n > 0 and not is_linear and landscape.probe.size < MAX_DENSE
-        return can_lift and bend(starts, constraint, rows) > most
+        return can_lift and _bend(starts, constraint, rows) > most
     # An unknown scale makes a funnel of a penalty.
     if constraint.has_free_scale:
         return True
@@ -84,7 +125,7 @@ def _largest_singular_value(jacobians: Jacobians) -> float:
     return float(np.median(np.sqrt(np.linalg.norm(vectors, axis=1))))
 
 
-def bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
+def _bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
     """How many scales the fit departs from its linearisation, over a Laplace posterior."""
     landscape = starts.landscape
     linearise = landscape.probe.linearise(rows)
@@ -112,8 +153,8 @@ def bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
 def _modes(
     starts: Starts, linearise: Linearise, points: np.ndarray, scales: np.ndarray
 ) -> np.ndarray:
-    """Least squares with the cloud as a prior, or a fit would run along a ridge to its end."""
-    centre = np.median(starts.landscape.cloud.centres, axis=0)
+    """Least squares with the Gaussian as a prior, or a fit would run along a ridge to its end."""
+    centre = np.median(starts.landscape.gaussian.centres, axis=0)
 
     def with_prior(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         gaps, jacobians = linearise(points)

@@ -29,15 +29,15 @@ class Probe:
         self.size = n = density.layout.size
         self.n_rows = m = sum(constraint.size for constraint in density.constraints)
         self._colouring = None if dense or m * n < _MANY_ENTRIES else self._colour()
-        self._entries = m * n
+        self.entries = m * n
         if self._colouring is not None:
-            self._entries = self._colouring.entries
+            self.entries = self._colouring.entries
             self._places = self._colouring.places(self.pattern)
-        check_size(self._entries, m, n, dense)
+        check_size(self.entries, m, n, dense)
         with ThreadPoolExecutor(1) as pool:
             # Each gets only what it reads, so that models which differ elsewhere share it.
             context = density.equations, self._colouring
-            rows = pool.submit(Rowwise, _rows, context, n, self._entries) if m else None
+            rows = pool.submit(Rowwise, _rows, context, n, self.entries) if m else None
             self._log_density = Rowwise(_log_density, density.terms, n, n, _batch(density))
             self._rows = rows.result() if rows else None
 
@@ -88,7 +88,7 @@ class Probe:
 
     def affordable(self, most: int, least: int) -> int:
         """How many points to search from: fewer as a solve gets dearer."""
-        work = self._entries * (1000 if self.is_sparse else min(self.n_rows, self.size))
+        work = self.entries * (1000 if self.is_sparse else min(self.n_rows, self.size))
         return int(np.clip(5e7 / max(work, 1), least, most))
 
     def _colour(self) -> Colouring | None:

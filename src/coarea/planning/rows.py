@@ -1,47 +1,41 @@
-"""Judge the constraint rows from their values in the cloud."""
+"""Judge the constraints' rows from their values around the Gaussian approximation."""
 
 import numpy as np
 
-from coarea.errors import InfeasibleError, ModelError
+from coarea.errors import InfeasibleError, ModelError, SearchError
 from coarea.geometry.rank import involved_columns
-from coarea.planning.cloud import Cloud
+from coarea.planning.gaussian import Gaussian
 from coarea.planning.probe import Probe, are_defined
+
+# In widths. Rows that are undefined or level near the mass may come to life at one of these.
+_SPREADS = (0.1, 10.0, 100.0, 1000.0)
 
 
 class RowSurvey:
-    def __init__(self, probe: Probe, cloud: Cloud, rng: np.random.Generator) -> None:
-        self._density = probe.density
-        count = probe.affordable(24, 4)
-        points = cloud.draw(rng, count, np.resize([1.0, 1.0, 3.0], count))
-        for spread in (0.1, 10.0, 0.0):
-            if are_defined(*probe.rows(points)).any():
+    def __init__(self, probe: Probe, gaussian: Gaussian, rng: np.random.Generator) -> None:
+        self._density, count = probe.density, probe.affordable(24, 4)
+        self.varies, kept = np.zeros(probe.n_rows, bool), list[np.ndarray]()
+        for spread in (np.resize([1.0, 1.0, 3.0], count), *_SPREADS, None):
+            points = gaussian.draw(rng, count, 1.0 if spread is None else spread)
+            points = np.abs(points) if spread is None else points
+            is_defined, varies = _variation(probe, points, gaussian.scale, rng)
+            is_news = (varies & ~self.varies).any(axis=1) | (not kept)
+            kept += list(points[is_defined & is_news])
+            self.varies |= varies[is_defined].any(axis=0)
+            if kept and self.varies.all():
                 break
-            points = (
-                np.abs(cloud.draw(rng, count, 1.0))
-                if not spread
-                else cloud.draw(rng, count, spread)
-            )
-        gaps, jacobians, scales = probe.rows(points)
-        defined = are_defined(gaps, jacobians, scales)
-        if not defined.any():
+        if not kept:
+            gaps, jacobians, scales = probe.rows(points)
             row = np.argmax((~np.isfinite(gaps + jacobians.sum(axis=2) + scales)).sum(axis=0))
-            raise ModelError(
+            raise SearchError(
                 f"The quantity {self._density.row_label(row)!r}, its gradient or its scale is not "
                 "finite at any point tried. Look for NaN in the data, and declare the bounds "
-                "that its functions need."
+                "that its functions need.",
+                self._density.names_of(row),
             )
-        self.points, self.gaps, self.scales = points[defined], gaps[defined], scales[defined]
-        self.jacobians = jacobians[defined] * cloud.scale
-
-        # A row that never varies, such as the sum of a simplex, has rounding for a gradient.
-        nudges = 0.01 * rng.standard_normal(self.points.shape)
-        change = probe.rows(self.points + nudges * cloud.scale)[0] - self.gaps
-        predicted = (self.jacobians @ nudges[..., None])[..., 0]
-        below_rounding = np.abs(predicted) < 1e-13 * np.abs(self.gaps)
-        self.varies = (
-            (np.abs(change - predicted) < 0.5 * np.abs(predicted))
-            | (below_rounding & (predicted != 0))
-        ).any(axis=0)
+        self.points = np.array(kept)
+        self.gaps, jacobians, self.scales = probe.rows(self.points)
+        self.jacobians = jacobians * gaussian.scale
         self._check_scales()
         self._check_gradients()
 
@@ -50,7 +44,8 @@ class RowSurvey:
         for row in free[(self.scales[:, free] <= 0).mean(axis=0) > 0.2]:
             raise ModelError(
                 f"The scale of {self._density.row_label(row)!r} is zero or negative for plausible "
-                f"parameters ({self.scales[:, row].min():g}). Declare it positive."
+                f"parameters ({self.scales[:, row].min():g}). Declare it positive.",
+                self._density.names_of(row),
             )
 
     def _check_gradients(self) -> None:
@@ -67,7 +62,8 @@ class RowSurvey:
                 raise ModelError(
                     f"The quantity {constraint.name!r} depends on no parameter smoothly: its "
                     "gradient is zero at every point tried. Look for rounding, a comparison or "
-                    "a factor of zero in it."
+                    "a factor of zero in it.",
+                    [constraint.name],
                 )
 
     def require_constants_met(self) -> None:
@@ -78,5 +74,24 @@ class RowSurvey:
             for row in np.flatnonzero(unmet & (not constraint.is_soft)):
                 raise InfeasibleError(
                     f"{constraint.label(row)!r} does not vary with the parameters, and misses its "
-                    f"value by a residual of {misses[row]:.3g}. Correct the value or drop the row."
+                    f"value by a residual of {misses[row]:.3g}. Correct the value or drop the row.",
+                    [constraint.name],
                 )
+
+
+def _variation(
+    probe: Probe, points: np.ndarray, scale: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """At which points all rows are defined, and which rows change there as their gradient says.
+
+    A row that never varies, such as the sum of a simplex, has rounding for a gradient.
+    """
+    gaps, jacobians, scales = probe.rows(points)
+    nudges = 0.01 * scale * rng.standard_normal(points.shape)
+    change, predicted = (
+        probe.rows(points + nudges)[0] - gaps,
+        (jacobians @ nudges[..., None])[..., 0],
+    )
+    is_hidden = (np.abs(predicted) < 1e-13 * np.abs(gaps)) & (predicted != 0)
+    is_seen = np.abs(change - predicted) < 0.5 * np.abs(predicted)
+    return are_defined(gaps, jacobians, scales), is_seen | is_hidden

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coarea.errors import InfeasibleError, ModelError
-from coarea.geometry.feasible import Descent, descend, equilibrate
+from coarea.errors import CoareaError, InfeasibleError, ModelError, SearchError
+from coarea.geometry.feasible import descend, equilibrate
 from coarea.geometry.rank import NoRankError, Rows, choose_rows
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import are_finite, chosen
-from coarea.planning.cloud import refit_on_set
+from coarea.planning.gaussian import refit_on_set
 from coarea.planning.landscape import Landscape
 
 
@@ -33,12 +33,12 @@ class Starts:
             raise self.ill_conditioned(candidates) from None
 
     def ill_conditioned(self, rows: np.ndarray) -> ModelError:
-        density = self.landscape.density
-        names = [c.name for c in density.constraints if np.isin(density.rows_of(c), rows).any()]
+        names = self.landscape.density.names_of(rows)
         return ModelError(
             f"The equations of {', '.join(map(repr, dict.fromkeys(names)))} are so nearly "
             "dependent that rounding would decide their level set, as for high differences of a "
-            "long series. Write the solutions in a basis by hand, or give the constraint a `scale`."
+            "long series. Write the solutions in a basis by hand, or give the constraint a `scale`.",
+            names,
         )
 
     def rounding(self) -> np.ndarray:
@@ -53,7 +53,7 @@ class Starts:
         values = np.concatenate([[], *(c.value for c in self.landscape.density.constraints)])
         return 10 * ragged + 1e-15 * (np.median(inputs, axis=0) + np.abs(values))
 
-    def degeneracy(self) -> Exception | None:
+    def degeneracy(self) -> CoareaError | None:
         """The error to raise if the rigid rows have no gradient to follow on their level set."""
         landscape, rigid = self.landscape, self.landscape.rigid
         if not len(rigid):
@@ -65,32 +65,33 @@ class Starts:
         return _pinned(landscape, self.points) or ModelError(
             f"The Jacobian of {landscape.density.row_label(rigid[row])!r} vanishes or loses rank "
             "all over the level set: the quantity only touches its value, as a square, a norm or "
-            "an absolute value does at 0. Constrain what is inside instead: f = 0, not f**2 = 0."
+            "an absolute value does at 0. Constrain what is inside instead: f = 0, not f**2 = 0.",
+            landscape.density.names_of(rigid[row]),
         )
 
 
 def find_starts(landscape: Landscape, init: np.ndarray | None = None) -> Starts:
     """`init` holds coordinates to start from, with NaN for those that are left open."""
     landscape.survey.require_constants_met()
-    scale, given = landscape.cloud.scale, np.zeros((0, landscape.probe.size))
+    scale, given = landscape.gaussian.scale, np.zeros((0, landscape.probe.size))
     if init is not None:
         is_open = np.isnan(init)
-        points = np.where(is_open, landscape.cloud.draw(landscape.rng, len(init), 1.0), init)
+        points = np.where(is_open, landscape.gaussian.draw(landscape.rng, len(init), 1.0), init)
         # The parameters that were left open give way first.
         yielding = np.where(is_open.any(axis=0) | ~is_open.any(), 1.0, 1e-4)
         descent, usable = landscape.settle(points, scale * yielding)
         if not usable.all():
-            raise _no_start(landscape, Descent(*(x[~usable] for x in descent)), "`init`")
+            raise no_start(landscape, points[~usable], scale * yielding, "`init`")
         given = descent.points
 
-    descent, usable = landscape.settle(landscape.scatter(64), scale)
-    if usable.sum() < min(4, len(usable) // 2) and init is None:
-        wider, also = landscape.settle(landscape.scatter(256, (0.3, 3.0, 10.0, 30.0)), scale)
-        descent = Descent(*map(np.concatenate, zip(descent, wider, strict=True)))
-        usable = np.append(usable, also)
-        if not usable.any():
-            raise _no_start(landscape, descent, f"{len(usable)} starts")
+    scattered = dispersed(landscape)
+    descent, usable = landscape.settle(scattered, scale)
     points = descent.points[usable]
+    if usable.sum() < min(4, len(usable) // 2) and init is None:
+        wider = landscape.scatter(256, (0.3, 3.0, 10.0, 30.0))
+        descent, usable = landscape.settle(np.vstack([landscape.survey.points, wider]), scale)
+        if not len(points := np.vstack([points, descent.points[usable]])):
+            raise no_start(landscape, scattered, scale, f"{len(scattered) + len(usable)} starts")
     if init is None and _is_far_off(landscape, points):
         points = np.vstack([_refit(landscape), points])
     points = np.vstack([given, points])
@@ -110,68 +111,98 @@ def find_starts(landscape: Landscape, init: np.ndarray | None = None) -> Starts:
     return Starts(landscape, points, narrow, len(given))
 
 
+def dispersed(landscape: Landscape) -> np.ndarray:
+    """Up to 64 points to search from, those near the mass first."""
+    near = landscape.scatter(48)
+    return near if landscape.probe.is_sparse else np.vstack([near, landscape.far(len(near) // 3)])
+
+
 def _is_far_off(landscape: Landscape, points: np.ndarray) -> bool:
     """Whether the way to the set has cost so much density that warm-up would be slow."""
     probe = landscape.probe
-    before, after = (probe.log_density(x)[0] for x in (landscape.cloud.centres, points[:8]))
+    before, after = (probe.log_density(x)[0] for x in (landscape.gaussian.centres, points[:8]))
     return len(landscape.binding) > 0 and before.min() - np.median(after) > 1e3 + 10 * probe.size
 
 
 def _refit(landscape: Landscape) -> np.ndarray:
-    """Starts from a cloud that is fitted on the set."""
+    """Starts from a Gaussian that is fitted on the set."""
 
     def project(points: np.ndarray, scale: np.ndarray) -> np.ndarray:
         return descend(landscape.probe.linearise(landscape.binding), points, scale, 8, 1e-3).points
 
-    cloud = refit_on_set(landscape.probe, landscape.rng, landscape.cloud, project)
-    descent, usable = landscape.settle(cloud.draw(landscape.rng, 8, 1.0), cloud.scale)
+    gaussian = refit_on_set(landscape.probe, landscape.rng, landscape.gaussian, project)
+    descent, usable = landscape.settle(gaussian.draw(landscape.rng, 8, 1.0), gaussian.scale)
     return descent.points[usable]
 
 
-def _no_start(landscape: Landscape, descent: Descent, origin: str) -> Exception:
-    density = landscape.density
+def no_start(
+    landscape: Landscape, points: np.ndarray, scale: np.ndarray, origin: str
+) -> CoareaError:
+    """The error to raise when none of these points led to a start.
+
+    It says that the constraints cannot be met only if most lead down to one least residual.
+    """
+    density, rigid = landscape.density, landscape.rigid
+    descent, _ = landscape.settle(points, scale)
     if descent.feasible.any():
-        names = ", ".join(dict.fromkeys(repr(c.name) for c in density.constraints))
-        return (InfeasibleError if len(landscape.rigid) else ModelError)(
+        names = [c.name for c in density.constraints]
+        return SearchError(
             f"The density is zero or NaN at every point found from {origin} that satisfies "
-            f"{names or 'the bounds'} (residual 0). Declare the parameters' bounds, or pass "
-            "an `init` where the density is positive."
+            f"{', '.join(map(repr, dict.fromkeys(names))) or 'the bounds'} (residual 0). Declare "
+            "the parameters' bounds, or pass an `init` where the density is positive.",
+            names,
         )
-    typical = np.median(np.abs(landscape.survey.gaps[:, landscape.rigid]), axis=0)
-    misses = np.nan_to_num(np.abs(descent.residuals), nan=np.inf)
-    best = np.argmin((misses / typical).max(axis=1))
-    in_reach = (misses < 1e-9 * typical).all(axis=1)
+    linearise = landscape.probe.linearise(rigid)
+    typical = np.median(np.abs(landscape.survey.gaps[:, rigid]), axis=0)
+    in_reach = (np.abs(descent.residuals) < 1e-9 * typical).all(axis=1)
     if in_reach.any() and (pinned := _pinned(landscape, descent.points[in_reach])):
         return pinned
-    unmet = np.flatnonzero(~(np.abs(descent.distances[best]) < 1e-6))
+
+    least = descend(linearise, descent.points, scale, sizes=typical)
+    misses = np.nan_to_num(np.abs(least.residuals), nan=np.inf)
+    before, after = (np.linalg.norm(x / typical, axis=1) for x in (linearise(points)[0], misses))
+    best = np.argmin(after)
+    agreeing = np.sum((after < 1.01 * after[best]) & (after < before))
+    unmet = np.flatnonzero(~(misses[best] / typical < 1e-4 * after[best]))
     listed = ", ".join(
-        f"{density.row_label(landscape.rigid[row])!r} by {misses[best, row]:.3g}"
-        for row in unmet[:8]
+        f"{density.row_label(rigid[x])!r} by {misses[best, x]:.3g}" for x in unmet[:8]
     )
-    return InfeasibleError(
+    facts = (
         f"No feasible point was found from {origin}. The smallest residual reached is "
-        f"{misses[best].max():.3g}, missing {listed}{' and more' if len(unmet) > 8 else ''}. "
-        "Check that the values are within reach of the parameters' bounds and agree with "
-        "each other; or give the constraint a `scale`; or pass `init` if you know a solution."
+        f"{misses[best].max():.3g}, missing {listed}{' and more' if len(unmet) > 8 else ''}."
+    )
+    if agreeing > max(len(points) / 2, 4):
+        return InfeasibleError(
+            f"{facts} {agreeing} of {len(points)} dispersed starts fall to that same minimum. "
+            "Check that the values are within reach of the parameters' bounds and agree with "
+            "each other; or give the constraint a `scale`; or pass `init` if you know a solution.",
+            density.names_of(rigid[unmet]),
+        )
+    return SearchError(
+        f"{facts} Only the search has failed: there may be a solution. Pass an `init` near one, "
+        "or give the constraint a `scale`.",
+        density.names_of(rigid[unmet]),
     )
 
 
 def _pinned(landscape: Landscape, points: np.ndarray) -> InfeasibleError | None:
     """The error to raise if the search for a solution always ran into a bound."""
     layout = landscape.density.layout
-    drift = np.abs(points - landscape.cloud.centres[0]).min(axis=0) * layout.bounded
+    # A fall of 15 in a log or a logit leaves a parameter within 3e-7 of its bound.
+    drift = np.abs(points - landscape.gaussian.centres[0]).min(axis=0) * layout.bounded
     if drift.max() < 15:
         return None
     names = ", ".join(dict.fromkeys(repr(layout.label(i)) for i in np.flatnonzero(drift >= 15)))
     return InfeasibleError(
         f"The constraints hold only with {names} on the bound of its support, where the "
         "residual tends to 0 but no density is left. Fix it at that value in the model and "
-        "drop the equation that pins it, or widen its bounds."
+        "drop the equation that pins it, or widen its bounds.",
+        landscape.density.names_of(landscape.rigid),
     )
 
 
 def _narrow(scale: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The level set may be far thinner than the cloud. One that pins a coordinate says nothing."""
+    """The level set may be far thinner than the Gaussian. One that pins a coordinate says nothing."""
     spread = np.ptp(points, axis=0)
     informative = spread > 1e-11 * (scale + np.abs(points).max(axis=0))
     return np.where(informative & (len(points) > 3), np.minimum(scale, spread), scale)

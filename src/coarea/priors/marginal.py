@@ -9,7 +9,7 @@ from coarea.model.edits import with_run, without_terms
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Program, Values
 from coarea.model.traced import Traced
-from coarea.planning.cloud import fit_cloud
+from coarea.planning.gaussian import fit_gaussian
 from coarea.planning.probe import Probe
 from coarea.target.density import Density
 
@@ -63,8 +63,8 @@ def _component(start: set[str], groups: list[set[str]]) -> set[str]:
 def _couplings(model: Problem, rng: np.random.Generator) -> tuple[list[set[str]], np.ndarray]:
     """Each parameter with those whose gradient it changes, and a point where all is finite."""
     layout, probe = model.program.layout, Probe(replace(Density.of(model), constraints=()))
-    cloud = fit_cloud(probe, rng)
-    points, others = (cloud.draw(rng, 24, np.resize([1.0, 3.0], 24)) for _ in range(2))
+    gaussian = fit_gaussian(probe, rng)
+    points, others = (gaussian.draw(rng, 24, np.resize([1.0, 3.0], 24)) for _ in range(2))
     heights, slopes = probe.log_density(points)
     couplings = []
     for name in model.program.parameters:
@@ -74,7 +74,7 @@ def _couplings(model: Problem, rng: np.random.Generator) -> tuple[list[set[str]]
         # A wall has no gradient, so one that this parameter meets may involve any other.
         changed |= (np.isfinite(heights) != np.isfinite(new_heights)).any()
         couplings.append({name} | {x for x, where in layout.slices.items() if changed[where].any()})
-    return couplings, cloud.centres[0]
+    return couplings, gaussian.centres[0]
 
 
 def _restricted(model: Problem, kept: set[str], terms: set[str], point: np.ndarray) -> Problem:

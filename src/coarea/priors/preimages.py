@@ -9,7 +9,6 @@ from coarea.geometry.rank import involved_columns, row_sizes
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.planning.landscape import Landscape
-from coarea.target.density import Density
 
 _ROUNDS = 6
 # Two roots are one if they are closer than this many widths.
@@ -24,15 +23,15 @@ class Preimages:
     def __init__(self, model: Problem, constraint: Constraint, rng: np.random.Generator) -> None:
         """The rigid `constraint` states the quantity, at a typical value."""
         self._value = constraint.value
-        density = Density.of(replace(model, constraints=(*model.constraints, constraint)))
-        self.landscape = landscape = Landscape(density, rng)
-        self.rows = density.rows_of(constraint)
+        model = replace(model, constraints=(*model.constraints, constraint))
+        self.landscape = landscape = Landscape(model, rng)
+        self.rows = landscape.density.rows_of(constraint)
         self._held = np.setdiff1d(landscape.rigid, self.rows)
         rows = np.append(self._held, self.rows)
         self._linearise = landscape.probe.linearise(rows)
         self._sizes = row_sizes(landscape.survey.jacobians)[rows]
         self.involved = involved_columns(landscape.survey.jacobians[:, self.rows])
-        self.scale = landscape.cloud.scale
+        self.scale = landscape.gaussian.scale
 
     def values(self, points: np.ndarray) -> np.ndarray:
         return self.landscape.probe.rows(points)[0][:, self.rows] + self._value
@@ -64,11 +63,13 @@ class Preimages:
         ]
 
     def _scattered(self, count: int) -> np.ndarray:
-        rng, cloud = self.landscape.rng, self.landscape.cloud
-        points = cloud.draw(rng, count, rng.choice([0.3, 1, 1, 2, 4], count))
+        rng, gaussian = self.landscape.rng, self.landscape.gaussian
+        points = gaussian.draw(rng, count, rng.choice([0.3, 1, 1, 2, 4], count))
         # Where no prior says how far to look, some look over several decades.
         factors = 10 ** np.maximum(rng.uniform(-3, 2, (count, 1)), 0)
-        return points * np.where(cloud.loose & ~self.landscape.density.layout.bounded, factors, 1)
+        return points * np.where(
+            gaussian.loose & ~self.landscape.density.layout.bounded, factors, 1
+        )
 
     def _solve(self, starts: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         levels = np.pad(values - self._value, [(0, 0), (len(self._held), 0)])

@@ -14,7 +14,7 @@ from coarea.errors import ModelError
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.model.traced import Traced, trace
-from coarea.planning.reduce import centred
+from coarea.planning.stages import centred
 from coarea.profiles.anchors import linked, whole_segments
 from coarea.profiles.levels import Levels
 from coarea.profiles.plain import affordable_draws, standard_error

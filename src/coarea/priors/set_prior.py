@@ -203,7 +203,7 @@ class _Setter:
                 f"With `auxiliary`, {constraint.name!r} maps {inputs} numbers to {joint.size}, so "
                 f"it has no Jacobian determinant. Give it {inputs - constraint.size} spare ones."
             )
-        points = preimages.landscape.cloud.draw(self._rng, 64, 1.0)
+        points = preimages.landscape.gaussian.draw(self._rng, 64, 1.0)
         points = points[np.isfinite(preimages.landscape.probe.log_density(points)[0])]
         square = Square(prior, preimages, points)
         model = with_term(

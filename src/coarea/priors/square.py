@@ -23,7 +23,6 @@ from coarea.planning.solvers import choose_solver
 from coarea.planning.starts import Starts
 from coarea.priors.marginal import term_reads
 from coarea.priors.preimages import SAME, Preimages
-from coarea.sampling.audition import far_apart
 from coarea.target.density import Density
 
 _LEVELS, _TRIES = 256, 32
@@ -52,7 +51,7 @@ class Square:
         if self._inside.all():
             return True
         landscape, size = self._preimages.landscape, len(self._inside)
-        first, second = (landscape.cloud.draw(landscape.rng, 16, 1.0) for _ in range(2))
+        first, second = (landscape.gaussian.draw(landscape.rng, 16, 1.0) for _ in range(2))
         crossed = np.where(self._inside, first, second), np.where(self._inside, second, first)
         parts = Rowwise(Density.log_terms, self._density, size, size)(
             np.vstack([first, second, *crossed])
@@ -123,7 +122,7 @@ class Square:
                 "the prior of each element on its own, or choose a branch with bounds."
             )
         scale, roots = self._preimages.scale[self._inside], np.vstack(self._roots)[:, self._inside]
-        order, size = far_apart(roots / scale), len(scale)
+        order, size = _far_apart(roots / scale), len(scale)
         firsts = np.array([x[0, self._inside] for x in self._roots if len(x)])
         counts = np.array([len(x) for x in self._roots if len(x)])
         for count in self.n_branches * np.array(_STARTS_PER_BRANCH):
@@ -197,3 +196,13 @@ class _Branches:
     def _log_branch(self, point: Array) -> Array:
         log_det = half_log_gram(linearise(self._gaps, point)[1])
         return self.density.log_unconstrained(self._whole(point)) - log_det
+
+
+def _far_apart(points: np.ndarray) -> list[int]:
+    """The first point, and then each time the one farthest from those taken."""
+    order, distances = [0], np.full(len(points), np.inf)
+    while len(order) < len(points):
+        distances = np.minimum(distances, np.linalg.norm(points - points[order[-1]], axis=1))
+        distances[order[-1]] = -1
+        order.append(int(np.argmax(distances)))
+    return order

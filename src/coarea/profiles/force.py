@@ -16,7 +16,7 @@ from coarea.compilation import Rowwise
 from coarea.errors import ModelError
 from coarea.geometry.metric import Metric
 from coarea.geometry.rank import involved_columns
-from coarea.planning.reduce import Reduction
+from coarea.planning.reduction import Reduction
 from coarea.target.target import ReducedTarget
 
 # The divergence is exact in up to this many coordinates, and unbiased in more.
@@ -51,7 +51,7 @@ class Force:
         self._field = _Field(target, 1.0 * (own[:, None] == order), 1.0 * probes)
 
         penalties = np.setdiff1d(landscape.soft, target.lifted_rows)
-        widths = landscape.penalised(landscape.cloud.scale, reduction.starts.points, penalties)
+        widths = landscape.penalised(landscape.gaussian.scale, reduction.starts.points, penalties)
         layout = target.density.layout
         pooled = [np.exp(np.log(widths[x]).mean()) for x in layout.slices.values()]
         candidates = np.ones(layout.size), widths, layout.per_coordinate(pooled)

@@ -1,7 +1,7 @@
 """Sample the level sets of a quantity, all with one compiled program, for their mean forces."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,20 +19,22 @@ from coarea.mcmc.chain import (
     Kernel,
     Settings,
     State,
-    recall_strays,
 )
-from coarea.mcmc.jumps import Atlas
+from coarea.mcmc.moves import Moves
 from coarea.mcmc.rattle import Outcome
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
-from coarea.planning.cloud import Cloud, fit_cloud
+from coarea.planning.components import nearest_component
+from coarea.planning.crossing import features
+from coarea.planning.gaussian import Gaussian, fit_gaussian
+from coarea.planning.plan import Plan
 from coarea.planning.probe import Probe
-from coarea.planning.reduce import Reduction, reduce_in_place
+from coarea.planning.reduction import Reduction
+from coarea.planning.stages import Options, explore, judge, reduce, survey, weigh
 from coarea.profiles.corners import RoughError, require_smooth
 from coarea.profiles.force import Force
 from coarea.profiles.plain import CHAINS, batch_means, disagreement
-from coarea.sampling.paths import Paths
-from coarea.sampling.pieces import Pieces
+from coarea.progress import Report, silent
 from coarea.sampling.remote import run_chain
 from coarea.target.density import Density
 from coarea.target.target import ReducedTarget
@@ -65,6 +67,7 @@ class Level(NamedTuple):
     diverged: float
     base: _Base
     ends: list[tuple[State, Metric]]
+    moves: Moves
 
 
 Result = Level | CoareaError
@@ -77,14 +80,14 @@ class Levels:
         constraint: Constraint,
         draws: int,
         seed: np.random.SeedSequence,
-        report: Callable[[str, int], None] = lambda phase, count: None,
+        report: Report = silent,
         executor: Executor | None = None,
     ) -> None:
         """The rigid `constraint` states the quantity. `draws` are for each chain at each level."""
         self._model, self._constraint = model, constraint
         self._draws, self._seed, self._report = draws, seed, report
         self._executor, self._is_compiled = executor, False
-        self._cloud: Cloud | None = None
+        self._gaussian: Gaussian | None = None
 
     def sample(self, values: np.ndarray, neighbours: Sequence[Level | None]) -> list[Result]:
         """Go on from each neighbour, or search afresh where there is none or it has pieces."""
@@ -124,38 +127,40 @@ class Levels:
         seed: np.random.SeedSequence,
         rng: np.random.Generator,
     ) -> Level:
-        """A neighbour says how many pieces to expect."""
-        cloud = self._cloud or _thorough_cloud(model, rng)
-        reduction = reduce_in_place(model, "auto", rng, cloud=cloud)
-        if divergence := reduction.mass.divergence():
-            raise divergence.error
+        gaussian = self._gaussian or _thorough_gaussian(model, rng)
+        reduction = reduce(survey(model, rng, gaussian=gaussian), "auto")
+        judge(reduction, may_drift=True)
         if neighbour is None:
             require_smooth(reduction.starts)
-        target = reduction.target
+        target, iterations = reduction.target, CHAINS * (_WARMUP + self._draws)
         with ThreadPoolExecutor(1) as pool:
-            rest = pool.submit(lambda: (Force(reduction), Pieces(reduction, seed.spawn(1)[0])))
-            kernel = Kernel(target, target.size, _SETTINGS)
-            force, pieces = rest.result()
+            force = pool.submit(Force, reduction)
+            options = Options(may_drift=True, iterations=iterations)
+            found = explore(reduction, seed.spawn(1)[0], options)
         # Coordinates with no prior take their widths from each level.
-        if not (self._is_compiled or cloud.loose.any()):
-            self._cloud = cloud
+        if not (self._is_compiled or gaussian.loose.any()):
+            self._gaussian = gaussian
         self._is_compiled = True
-        base = _Base(reduction, force)
+        base = _Base(reduction, force.result())
 
-        def average(starts: np.ndarray, atlas: Atlas | None) -> Level:
-            own = kernel.with_atlas(atlas)
-            chains = [Chain(own, x, reduction.scale, seed.spawn(1)[0]) for x in starts]
-            return self._average(base, target, chains, _WARMUP, atlas is not None, rng)
+        def average(plan: Plan) -> Level:
+            kernel = Kernel(target, target.size, _SETTINGS, plan.moves)
+            starts, tunings, _ = plan.starts(CHAINS)
+            chains = [Chain(kernel, x, reduction.scale, seed.spawn(1)[0]) for x in starts]
+            for chain, pilot in zip(chains, tunings, strict=True):
+                chain.metric = pilot.metric if pilot else chain.metric
+            return self._average(base, target, chains, _WARMUP, plan, rng)
 
-        # Most valleys are ones that chains go round, or that leave the mean force as it is.
-        if (starts := pieces.across_valleys(CHAINS)) is not None:
-            level = average(starts, None)
+        plan = Plan(model, reduction)
+        if found is None:
+            return average(plan)
+        plan = replace(plan, census=found.census, moves=found.pilots.moves, is_weighted=False)
+        # Very many modes, as of a solvent's particles, mostly leave the mean force as it is.
+        if found.census.is_single or not found.census.is_complete:
+            level = average(plan)
             if disagreement(level.forces) < _AGREEING:
                 return level
-        atlas, starts = pieces.prepare(
-            _SETTINGS, CHAINS, neighbour.pieces[1] if neighbour else np.inf
-        )
-        return average(starts, atlas)
+        return average(weigh(plan, found, seed.spawn(1)[0]))
 
     def _carry(
         self,
@@ -168,20 +173,21 @@ class Levels:
         density = replace(reduction.target.density, constraints=model.constraints)
         landscape = reduction.starts.landscape.moved(density, rng)
         points = np.array([state.position[: density.layout.size] for state, _ in neighbour.ends])
-        descent, usable = landscape.settle(points, landscape.cloud.scale)
+        descent, usable = landscape.settle(points, landscape.gaussian.scale)
         if not usable.any():
-            descent, usable = landscape.settle(landscape.scatter(24), landscape.cloud.scale)
+            descent, usable = landscape.settle(landscape.scatter(24), landscape.gaussian.scale)
         if not usable.any():
             raise InfeasibleError(f"No point was found where {self._constraint.name!r} is so.")
         starts = reduction.positions(descent.points[usable])
         target = replace(reduction.target, density=density)
-        kernel, chains = Kernel(target, target.size, _SETTINGS), []
+        plan = Plan(model, reduction, moves=neighbour.moves)
+        kernel, chains = Kernel(target, target.size, _SETTINGS, plan.moves), []
         for index, (state, metric) in enumerate(neighbour.ends):
             chain = Chain(kernel, starts[index % len(starts)], metric.scale, seed.spawn(1)[0])
             chain.state = chain.state._replace(step_size=state.step_size.restarted(_REWARM))
             chain.metric = metric
             chains.append(chain)
-        return self._average(neighbour.base, target, chains, _REWARM, False, rng)
+        return self._average(neighbour.base, target, chains, _REWARM, plan, rng)
 
     def _average(
         self,
@@ -189,7 +195,7 @@ class Levels:
         target: ReducedTarget,
         chains: list[Chain],
         warmup: int,
-        has_jumps: bool,
+        plan: Plan,
         rng: np.random.Generator,
     ) -> Level:
         def run(warmup: int, draws: int) -> Chunk:
@@ -201,7 +207,6 @@ class Levels:
                 )
 
         pilot = run(warmup, _PILOT // CHAINS)
-        recall_strays(chains)
         # Stiff motions make most of the force's noise, so long orbits are mixed with brief ones.
         ratio = min(pilot.stats[:, STATS.index("n_steps")].mean() / 2**BRIEF_DEPTH * 1.5, 24)
         draws = self._draws * max(int(ratio / 2), 1)
@@ -214,21 +219,19 @@ class Levels:
         moves = np.ptp(chunk.positions.reshape(CHAINS, draws, -1), axis=1).any(axis=1)
         if not np.isfinite(forces).all() or not (moves.all() or target.rank == target.size):
             raise ModelError(f"The level set of {self._constraint.name!r} is not smooth there.")
-        pieces = (1, 1)
-        if has_jumps:
-            points = _spaced(chunk.positions, _COUNTED)[:, : target.density.layout.size]
-            counts = np.bincount(Paths(base.reduction.starts).connect(points, only_gaps=True))
-            pieces = int(np.sum(counts >= _CONSPICUOUS)), int(np.sum(counts > 0))
+        has_jumps, counts = plan.moves.names not in ([], ["symmetries"]), np.array([_COUNTED])
+        if has_jumps and len(plan.components) > 1:
+            spaced = chunk.take(np.s_[:: -(-len(chunk.stats) // _COUNTED)])
+            references = [features(x.positions, x.log_densities) for x in plan.components]
+            seen = features(spaced.positions, spaced.stat("lp"))
+            counts = np.bincount(nearest_component(seen, references))
+        pieces = int(np.sum(counts >= _CONSPICUOUS)), int(np.sum(counts > 0))
         diverged = float(np.mean(chunk.stats[:, STATS.index("outcome")] == Outcome.DIVERGED))
         ends = [(chain.state, chain.metric) for chain in chains]
-        return Level(batch_means(forces), pieces, has_jumps, diverged, base, ends)
+        return Level(batch_means(forces), pieces, has_jumps, diverged, base, ends, plan.moves)
 
 
-def _thorough_cloud(model: Problem, rng: np.random.Generator) -> Cloud:
+def _thorough_gaussian(model: Problem, rng: np.random.Generator) -> Gaussian:
     probe = Probe(Density.of(model))
-    clouds = [fit_cloud(probe, rng) for _ in range(_ROUNDS)]
-    return clouds[0]._replace(centres=np.vstack([x.centres for x in clouds]))
-
-
-def _spaced(rows: np.ndarray, count: int) -> np.ndarray:
-    return rows[:: -(-len(rows) // count)]
+    gaussians = [fit_gaussian(probe, rng) for _ in range(_ROUNDS)]
+    return gaussians[0]._replace(centres=np.vstack([x.centres for x in gaussians]))

@@ -7,8 +7,9 @@ import numpy as np
 from coarea.model.edits import Function, with_derived
 from coarea.model.problem import Problem
 from coarea.planning.lifting import Method
+from coarea.planning.stages import Options
 from coarea.sampling.draws import Draws
-from coarea.sampling.run import run
+from coarea.sampling.run import plan_for, run
 
 CHAINS, STRETCHES = 4, 5
 BATCHES = CHAINS * STRETCHES
@@ -27,7 +28,8 @@ def draws_of(
     model = with_derived(model, _RECORDED, function)
     model = replace(model, program=replace(model.program, generate=None))
     draws = Draws(model.program, CHAINS, count, var_names=[_RECORDED])
-    problems = run(model, draws, _WARMUP, seed, method=method, may_drift=True)
+    plan = plan_for(model, draws, _WARMUP, seed, Options(method, may_drift=True))
+    problems = run(plan, draws, _WARMUP, seed)
     return draws.values[_RECORDED].reshape(CHAINS * count, -1), problems
 
 

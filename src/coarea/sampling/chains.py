@@ -12,38 +12,36 @@ import numpy as np
 
 from coarea.compilation import Rowwise, cores, jit
 from coarea.errors import ModelError
-from coarea.mcmc.adaptation import Phase, tuning_left
+from coarea.mcmc.adaptation import Phase
 from coarea.mcmc.batch import Batch, on_device
-from coarea.mcmc.chain import Chain, Kernel, Settings, recall_strays
-from coarea.planning.reduce import Reduction
+from coarea.mcmc.chain import Chain, Kernel, Settings
+from coarea.planning.plan import Plan
+from coarea.progress import Report
 from coarea.sampling.checkpoint import Keeper
 from coarea.sampling.draws import Draws, memory, record
-from coarea.sampling.pieces import Pieces
 from coarea.sampling.remote import chunks
 
-Report = Callable[[str, int], None]
 # About how many arrays the size of a point's factors a step holds at once.
 _COPIES = 12
 
 
 class Job(NamedTuple):
-    reduction: Reduction
+    plan: Plan
     settings: Settings
-    pieces: Future[Pieces]
     warmup: int
     seed: np.random.SeedSequence
     report: Report
     draws: Draws
     """To be filled."""
     keeper: Keeper
-    started: Event
-    """Set once the search for starts is over."""
+
+    def note_moved(self, moved: np.ndarray) -> None:
+        self.draws.attrs["moved_chains"] = ", ".join(map(str, np.flatnonzero(moved)))
 
     def resume(self, samplers: list[Any]) -> tuple[bool, list[int]]:
         """Whether warm-up is over, and how many iterations of its phase each sampler has run."""
-        self.started.set()
         plan = {x: self.draws.attrs[x] for x in ("lifted", "solver")}
-        if not (progress := self.keeper.resume(plan | {"size": self.reduction.target.size})):
+        if not (progress := self.keeper.resume(plan | {"size": self.plan.reduction.target.size})):
             self.keeper.start(samplers, is_warm=False)
             return False, [0] * len(samplers)
         for sampler, (snapshot, is_warm, done) in zip(samplers, progress, strict=True):
@@ -54,13 +52,17 @@ class Job(NamedTuple):
 
 
 def run_on_threads(job: Job, recorder: Future[Rowwise], executor: Executor | None) -> None:
-    target, scale, draws = job.reduction.target, job.reduction.scale, job.draws
-    kernel = Kernel(target, target.size, job.settings)
-    pieces = job.pieces.result()
-    atlas, starts = pieces.prepare(job.settings, len(draws.stats))
-    kernel = kernel.with_atlas(atlas)
-    seeds = job.seed.spawn(len(starts))
-    chains = [Chain(kernel, x, scale, seed) for x, seed in zip(starts, seeds, strict=True)]
+    reduction, draws = job.plan.reduction, job.draws
+    kernel = Kernel(reduction.target, reduction.target.size, job.settings, job.plan.moves)
+    starts, tunings, moved = job.plan.starts(len(draws.stats))
+    job.note_moved(moved)
+    chains = [Chain(kernel, x, reduction.scale, job.seed.spawn(1)[0]) for x in starts]
+    for chain, pilot in zip(chains, tunings, strict=True):
+        if pilot is not None:
+            chain.metric, chain.state = (
+                pilot.metric,
+                chain.state._replace(step_size=pilot.step_size),
+            )
     is_warm, done = job.resume(chains)
     # With an executor, threads only wait.
     threads = len(chains) if executor else min(len(chains), cores())
@@ -86,26 +88,16 @@ def run_on_threads(job: Job, recorder: Future[Rowwise], executor: Executor | Non
 
     if not is_warm:
         _side_by_side(warm_up, len(chains), threads, job.keeper)
-        recall_strays(chains)
-    bridges = None
-    if atlas is None and chains[0].recent:
-        recent = [chain.recent.positions for chain in chains if chain.recent]
-        bridges = pieces.bridge_bottlenecks(recent, chains[0].metric.scale)
-    kernel = kernel.with_atlas(bridges)
-    for chain in chains:
-        # A run that resumes builds the same bridges from the same draws.
-        chain.kernel, chain.recent = kernel, chain.recent if bridges else None
-    if not is_warm:
         job.keeper.start(chains, is_warm=True)
     _side_by_side(collect, len(chains), threads, job.keeper)
 
 
 def run_in_batch(job: Job) -> None:
-    target, draws, count = job.reduction.target, job.draws, len(job.draws.stats)
+    reduction, draws, count = job.plan.reduction, job.draws, len(job.draws.stats)
     _check_batch_size(job, count)
-    pieces = job.pieces.result()
-    atlas, starts = pieces.prepare(job.settings, count)
-    batch = Batch(target, job.settings, atlas, starts, job.reduction.scale, job.seed)
+    starts, (pilot, *_), moved = job.plan.starts(count)
+    scale = pilot.metric.scale if pilot else reduction.scale
+    batch = Batch(reduction.target, job.settings, job.plan.moves, starts, scale, job.seed)
     is_warm, (done,) = job.resume([batch])
 
     def advanced(phase: str) -> None:
@@ -115,19 +107,14 @@ def run_in_batch(job: Job) -> None:
         job.keeper.save_if_due()
         job.report(phase, count)
 
-    for _ in batch.fit_metric(0 if is_warm else job.warmup, done):
-        advanced("Warming up")
-    if atlas is None and len(batch.recent):
-        batch.atlas = pieces.bridge_bottlenecks(list(batch.recent), batch.metric.scale)
-    if batch.atlas is atlas:
-        batch.recent = batch.recent[:0]
     if not is_warm:
-        for _ in batch.advance(tuning_left(job.warmup, done), Phase.STEP_SIZE):
+        for _ in batch.warm_up(job.warmup, done):
             advanced("Warming up")
         job.keeper.start([batch], is_warm=True)
         done = 0
 
-    context = on_device((target, draws.wanted))
+    job.note_moved(moved | batch.moved)
+    context = on_device((reduction.target, draws.recording(reduction.model.program)))
     for positions, _, stats in batch.advance(draws.iterations - done, Phase.SAMPLING):
         _, places = draws.note(slice(None), done, np.asarray(stats)[:, None])
         if places.stop > places.start:
@@ -140,7 +127,7 @@ _record_all = jit(jax.vmap(record, in_axes=(None, 0)))
 
 
 def _check_batch_size(job: Job, count: int) -> None:
-    target, device = job.reduction.target, jax.devices()[0]
+    target, device = job.plan.reduction.target, jax.devices()[0]
     factors = jax.eval_shape(lambda: target.gram.blank(target.n_rows, target.size))
     entries = 4 * target.size + (not target.is_flat) * sum(x.size for x in jax.tree.leaves(factors))
     needed = 8 * _COPIES * count * entries

@@ -14,6 +14,8 @@ from coarea.sampling.draws import Draws
 
 _MAX_RHAT = 1.01
 _ESS_PER_CHAIN = 100
+# Trajectories into a long tail may reach the limit now and then, at no cost to the rest.
+_CUT_SHORT = 0.02
 # Ranking every element would take longer than sampling it. Cheap statistics pick the suspects.
 _SUSPECTS = 2
 _THINNED_DRAWS = 1000
@@ -58,6 +60,12 @@ def diagnose(
             f"{diverged.sum()} of {diverged.size} transitions diverged{where}. The draws may be "
             "biased there. Raise `target_accept`, write a hierarchical prior non-centred, or "
             "declare the bounds beyond which the density is zero or NaN."
+        )
+    if (share := draws.stats[..., STATS.index("reached_max_treedepth")].mean()) > _CUT_SHORT:
+        yield (
+            f"{share:.0%} of the trajectories were cut short by `max_treedepth`. That causes no "
+            "bias, but the chains explore slowly. Raise it, or look for parameters that are "
+            "strongly correlated."
         )
     chains, length = _folded(diverged).shape
     if length < 8 or not blocks:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ from jax import Array
 
 from coarea.errors import CoareaError, ModelError
 from coarea.mcmc.chain import STATS
-from coarea.model.program import Arrays, Program, Values
+from coarea.model.program import Arrays, Evaluation, Program, Values, likelihood_name
 from coarea.model.quantity import unknown_name
+from coarea.model.traced import Traced
 from coarea.target.target import ReducedTarget
 
 _OUTCOME = STATS.index("outcome")
@@ -59,6 +59,8 @@ class Draws:
         )
         self.residuals, self.stats = np.empty(shape), np.zeros((*shape, len(STATS)))
         self.generated: Arrays = {}
+        self.components: np.ndarray | None = None
+        """The component of each draw, if there are several."""
         self.done = np.zeros(chains, int)
         """How many iterations of each chain are stored."""
         self.attrs: dict[str, Any] = {}
@@ -70,24 +72,17 @@ class Draws:
 
     @property
     def recorded(self) -> Arrays:
-        """By the names that they have among the values of `recording`."""
-        return self.values | {_term(name): x for name, x in self.log_likelihood.items()}
+        """By the names that `recording` gives them."""
+        return self.values | {likelihood_name(name): x for name, x in self.log_likelihood.items()}
 
-    @property
-    def wanted(self) -> dict[str, None]:
-        """The names, as a pytree."""
-        return dict.fromkeys(self.recorded)
+    def recording(self, program: Program) -> Traced:
+        """The function of a reduced program's coordinates that gives what is `recorded`."""
 
-    def recording(self, program: Program) -> Program:
-        """With the terms of the likelihood among its values, if they are wanted."""
-        if not self.log_likelihood:
-            return program
-        run = program.run.select(
-            lambda run: run._replace(
-                values=run.values | {_term(name): run.terms[name] for name in self.log_likelihood}
-            )
-        )
-        return replace(program, run=run)
+        def wanted(run: Evaluation) -> Values:
+            values = run.values | {likelihood_name(name): x for name, x in run.terms.items()}
+            return {name: values[name] for name in self.recorded}
+
+        return program.run.select(wanted)
 
     def note(self, chains: Any, done: int, stats: np.ndarray) -> tuple[slice, slice]:
         """Take the statistics, (chains, iterations, STATS), of the iterations after `done`.
@@ -125,20 +120,17 @@ class Draws:
             array[where] = values[name]
 
 
-def record(context: tuple[ReducedTarget, dict[str, None]], position: Array) -> tuple[Values, Array]:
-    target, wanted = context
-    values, residual = target.record(position)
-    return {name: values[name] for name in wanted}, residual
+def record(context: tuple[ReducedTarget, Traced], position: Array) -> tuple[Values, Array]:
+    """What is kept of a draw, and its largest residual."""
+    target, recording = context
+    free = target.density.layout.unravel(target.coordinates(position))
+    return recording(free), target.largest_residual(position)
 
 
 def memory() -> float:
     if not hasattr(os, "sysconf"):
         return float("inf")
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def _term(name: str) -> str:
-    return f"log likelihood of {name}"
 
 
 def _names(

@@ -36,6 +36,8 @@ def build_trace(model: Problem, draws: Draws) -> "DataTree":
         "reverse_check_failed": outcome == Outcome.IRREVERSIBLE,
         "constraint_residual": draws.residuals[:, :length],
     }
+    if draws.components is not None:
+        stats["component"] = draws.components
     values = draws.values | draws.generated
     shown = {x: values[x][:, :length] for x in values if x in (draws.var_names or values)}
     terms = {name: x[:, :length] for name, x in draws.log_likelihood.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,6 +81,10 @@ class Density:
 
     def rows_of(self, constraint: Constraint) -> np.ndarray:
         return self.rows_where([c is constraint for c in self.constraints])
+
+    def names_of(self, rows: Any) -> list[str]:
+        """Of the constraints that have any of these rows."""
+        return [c.name for c in self.constraints if np.isin(self.rows_of(c), rows).any()]
 
     def row_label(self, row: int | np.integer) -> str:
         for constraint in self.constraints:

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from coarea.compilation import equations
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, state_constraint
 from coarea.model.linearity import is_affine
 from coarea.model.problem import Problem
-from coarea.model.program import Program
+from coarea.model.program import Program, likelihood_name
 
 
 class NormalTerm:
@@ -24,9 +23,6 @@ class NormalTerm:
         self.coordinates = program.layout.size_of(reads)
         """How many the gap may depend on."""
         self.is_straight, self.has_free_scale = is_affine(gap), bool(scale.reads())
-        self.has_loop = any(
-            x.primitive.name in ("scan", "while") for x in equations(gap.code.jaxpr)
-        )
         self._scale = scale
 
     def constraints(self, program: Program) -> tuple[Constraint, ...]:
@@ -57,6 +53,7 @@ def restated(model: Problem, terms: list[NormalTerm]) -> Problem:
         lambda run: run._replace(
             values=run.values
             | {x.gap_name: run.normals[x.name][0] for x in terms}
+            | {likelihood_name(x.name): run.terms[x.name] for x in terms}
             | {x.scale_name: run.normals[x.name][1] for x in terms if x.has_free_scale},
             terms={name: term for name, term in run.terms.items() if name not in names},
         )

@@ -120,12 +120,12 @@ class ReducedTarget:
         rigid = [self.rigid.take(self.density.gaps(coordinates))] if self.rigid.kept else []
         return join(rigid + self._lifted_residuals(position, self.density.values(coordinates)))
 
-    def record(self, position: Array) -> tuple[Values, Array]:
-        """The model's values, and the largest residual, also of rows dropped as redundant."""
+    def largest_residual(self, position: Array) -> Array:
+        """In its own units, and also of rows that were dropped as redundant."""
         values = self.density.values(self.coordinates(position))
         rigid = [c.gap(values) for c in self.density.constraints + self.solved if not c.is_soft]
         residuals = join(rigid + self._lifted_residuals(position, values))
-        return values, jnp.max(jnp.abs(residuals), initial=0.0)
+        return jnp.max(jnp.abs(residuals), initial=0.0)
 
     def _soft(self, position: Array) -> list[tuple[Constraint, Array | None]]:
         """Each soft constraint, with its noise if it is lifted."""

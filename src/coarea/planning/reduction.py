@@ -1,4 +1,4 @@
-"""From a `Model` to the sampler's target, with starting points and a first metric."""
+"""The sampler's target for a model, with starting points and a first metric."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,28 +17,28 @@ from coarea.geometry.jacobian import linearise
 from coarea.geometry.rank import NoRankError, Rows, involved_columns, row_sizes
 from coarea.geometry.sparse import check_size, row_norms
 from coarea.model.problem import Problem
-from coarea.planning.cloud import Cloud
-from coarea.planning.gaussian_block import GaussianBlock
-from coarea.planning.improper import Mass
-from coarea.planning.landscape import Landscape
 from coarea.planning.lifting import Method, choose_lifted
+from coarea.planning.propriety import Propriety
 from coarea.planning.solvers import choose_solver
-from coarea.planning.starts import Starts, find_starts
-from coarea.target.density import Density
+from coarea.planning.starts import Starts
 from coarea.target.surface import Surface, coupled_parameters
 from coarea.target.target import ReducedTarget
-from coarea.target.tied import with_laws_exposed
 
+# Beyond this many rows, a dense Newton solve costs more than the rounding that it copes with.
 _MAX_NEWTON_ROWS = 100
+# A scale under this share of its spread is below the tolerance of the projection.
 _SWAMPED = 1e-9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reduction:
     target: ReducedTarget
     starts: Starts
-    model: Problem
-    """As it was reduced, which may be with more coordinates and constraints."""
+
+    @property
+    def model(self) -> Problem:
+        """As it was reduced, which may be with more coordinates and constraints."""
+        return self.starts.landscape.model
 
     @np.errstate(all="ignore")
     def positions(self, points: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ class Reduction:
         """The same law, with the structure that it has if these constraints are by area."""
         target, density = self.target, self.target.density
         rows = self.starts.landscape.varying_rows([c.name in names for c in density.constraints])
-        surface = target.surface or _surface(self.model, self.starts, rows)
+        surface = target.surface or _surface(self.starts, rows)
         surface = surface and replace(surface, is_on=np.array(target.surface is not None))
         constraints = tuple(replace(c, measure="surface") for c in density.constraints)
         density = replace(density, constraints=constraints)
@@ -83,7 +83,7 @@ class Reduction:
         return Rowwise(_linearise, self.target, size, size * self.target.n_rows)
 
     @cached_property
-    def mass(self) -> Mass:
+    def propriety(self) -> Propriety:
         target = self.target
 
         @cache
@@ -92,67 +92,10 @@ class Reduction:
             return Rowwise(ReducedTarget.surface_term, target, size, size)
 
         surface_term = None if target.surface is None else lambda points: compiled()(points)
-        return Mass(self.starts, target.rigid, surface_term)
+        return Propriety(self.starts, target.rigid, surface_term)
 
 
-@np.errstate(all="ignore")
-def reduce(
-    model: Problem, method: Method, rng: np.random.Generator, init: np.ndarray | None = None
-) -> Reduction:
-    """The target that is best to sample, once it is known to be proper.
-
-    `init` holds coordinates to start from, with NaN for those that are left open.
-    """
-    model = with_laws_exposed(model)
-    if init is not None:
-        added = model.program.layout.size - init.shape[1]
-        init = np.pad(init, [(0, 0), (0, added)], constant_values=np.nan)
-    keeps = any(c.keep for c in model.constraints)
-    # A surface measure is defined in the declared parameters, which solving would replace.
-    can_solve = not any(c.measure == "surface" and not c.keep for c in model.constraints)
-    if keeps and can_solve:
-        reduction = _solve(GaussianBlock(model, rng), method, rng, init)
-    else:
-        reduction = reduce_in_place(model, method, rng, init)
-        if stiffened := _stiffened(reduction):
-            reduction = reduce_in_place(stiffened, method, rng, init)
-    if divergence := reduction.mass.divergence():
-        raise divergence.error
-
-    # With no data to hold it open, a hierarchical prior is a funnel.
-    has_data = model.has_likelihood and model.program.likelihood
-    is_bare = model.constraints and can_solve and not keeps and not has_data
-    if is_bare and (scales := reduction.mass.funnel_scales()):
-        with suppress(ModelError):  # It is not linear and Gaussian.
-            return _solve(GaussianBlock(model, rng, scales), method, rng, init)
-    return reduction
-
-
-@np.errstate(all="ignore")
-def reduce_in_place(
-    model: Problem,
-    method: Method,
-    rng: np.random.Generator,
-    init: np.ndarray | None = None,
-    cloud: Cloud | None = None,
-) -> Reduction:
-    """A target whose positions begin with the model's own coordinates."""
-    model = centred(model, rng)
-    landscape = Landscape(
-        Density.of(model), rng, None if init is None else np.nan_to_num(init), cloud
-    )
-    starts = find_starts(landscape, init)
-    if error := starts.degeneracy():
-        raise error
-    return Reduction(build_target(model, starts, method), starts, model)
-
-
-def centred(model: Problem, rng: np.random.Generator) -> Problem:
-    """In the same parameters, with a term in place of each `keep`."""
-    return GaussianBlock(model, rng).centred() if any(c.keep for c in model.constraints) else model
-
-
-def _stiffened(reduction: Reduction) -> Problem | None:
+def stiffened(reduction: Reduction) -> Problem | None:
     """With rigid rows for soft ones that depend on each other, if rounding would swamp them.
 
     No step could be retraced otherwise, and the change is below the projection's tolerance.
@@ -162,7 +105,7 @@ def _stiffened(reduction: Reduction) -> Problem | None:
     if not len(tiny):
         return None
     # A scale is all the width of a coordinate that the rows pin, however vague its prior is.
-    is_pinned = np.ptp(starts.points, axis=0) < 1e-3 * landscape.cloud.scale
+    is_pinned = np.ptp(starts.points, axis=0) < 1e-3 * landscape.gaussian.scale
     if (is_pinned & involved_columns(landscape.survey.jacobians[:, tiny])).any():
         return None
     model, rows = reduction.model, np.union1d(landscape.rigid, tiny)
@@ -171,22 +114,15 @@ def _stiffened(reduction: Reduction) -> Problem | None:
     if among.redundancy is not None and np.ptp(landscape.survey.scales[0, rows]):
         raise ModelError(
             f"The equations of {landscape.density.row_label(tiny[0])!r} depend on each other, and "
-            "their scales differ but are lost in rounding. Make them all rigid, or all wider."
+            "their scales differ but are lost in rounding. Make them all rigid, or all wider.",
+            landscape.density.names_of(tiny),
         )
     parts = ((c, np.isin(landscape.density.rows_of(c), tiny)) for c in model.constraints)
     split = (c.rigid_where(is_tiny) if is_tiny.any() else (c,) for c, is_tiny in parts)
     return replace(model, constraints=tuple(chain.from_iterable(split)))
 
 
-def _solve(
-    block: GaussianBlock, method: Method, rng: np.random.Generator, init: np.ndarray | None
-) -> Reduction:
-    init = None if init is None else block.standardise(init)
-    reduction = reduce_in_place(block.non_centred(), method, rng, init)
-    return replace(reduction, target=replace(reduction.target, solved=block.constraints))
-
-
-def build_target(model: Problem, starts: Starts, method: Method) -> ReducedTarget:
+def build_target(starts: Starts, method: Method) -> ReducedTarget:
     landscape = starts.landscape
     density, lifted = landscape.density, choose_lifted(starts, method)
     noisy = density.rows_where(list(lifted))
@@ -210,13 +146,14 @@ def build_target(model: Problem, starts: Starts, method: Method) -> ReducedTarge
     is_flat = not (is_lost or is_delicate or redundancy) and np.isin(rows, landscape.linear).all()
 
     by_area = landscape.varying_rows([c.measure == "surface" for c in density.constraints])
-    surface, rounding = _surface(model, starts, by_area), starts.rounding()[rows]
+    surface, rounding = _surface(starts, by_area), starts.rounding()[rows]
     return ReducedTarget(
         density, rigid, surface, gram, rounding, lifted, bool(is_flat), is_delicate
     )
 
 
-def _surface(model: Problem, starts: Starts, candidates: np.ndarray) -> Surface | None:
+def _surface(starts: Starts, candidates: np.ndarray) -> Surface | None:
+    model = starts.landscape.model
     landscape, coupled = starts.landscape, coupled_parameters(model.program)
     density, rows = landscape.density, starts.choose_rows(candidates)
     if not rows.kept:

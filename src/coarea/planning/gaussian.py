@@ -5,14 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coarea.errors import ModelError
+from coarea.errors import SearchError
 from coarea.geometry.sparse import Jacobians, matrices, typical
 from coarea.planning.probe import Probe
 
 # Independent fits from dispersed points, so that they may settle in different modes.
 _FITS = 4
 _PAIRS = 6
-_MAX_ITERATIONS = 50
+# A fit stops after the first count unless it is still travelling, as towards a value of 1e30.
+_ITERATIONS, _MAX_ITERATIONS = 50, 250
+# A coordinate that gets this large has run away. Its square must still be far from overflow.
+_HUGE = 1e60
 _MEDIAN_ABS_NORMAL = 0.6745
 _MAX_FOLLOWED = 30
 
@@ -20,8 +23,8 @@ Project = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Moves points, in units of a scale."""
 
 
-class Cloud(NamedTuple):
-    """A rough diagonal Gaussian for the density before any constraint."""
+class Gaussian(NamedTuple):
+    """A rough diagonal Gaussian approximation of the density before any constraint."""
 
     centres: np.ndarray
     scale: np.ndarray
@@ -33,48 +36,54 @@ class Cloud(NamedTuple):
         return self.centres[np.arange(count) % len(self.centres)] + self.scale * noise
 
 
-def fit_cloud(probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = None) -> Cloud:
+def fit_gaussian(
+    probe: Probe, rng: np.random.Generator, hint: np.ndarray | None = None
+) -> Gaussian:
     """Coordinates that only the constraints confine take their width from those."""
-    first = Cloud(_finite_points(probe, rng, hint), np.ones(probe.size), np.zeros(probe.size, bool))
-    cloud = first
+    first = Gaussian(
+        _finite_points(probe, rng, hint), np.ones(probe.size), np.zeros(probe.size, bool)
+    )
+    gaussian = first
     for _ in range(4):
-        cloud, flat, runaway = _fit(probe, rng, _merged(cloud, first, cloud.loose))
-        runaway |= _never_falls(probe, cloud) & ~(cloud.loose | flat)
-        loose = cloud.loose | flat | runaway
-        if loose.sum() > cloud.loose.sum():
-            cloud = _merged(first, cloud, loose)
-            cloud = _size_by_constraints(probe, rng, cloud) if probe.n_rows else cloud
+        gaussian, flat, runaway = _fit(probe, rng, _merged(gaussian, first, gaussian.loose))
+        runaway |= _never_falls(probe, gaussian) & ~(gaussian.loose | flat)
+        loose = gaussian.loose | flat | runaway
+        if loose.sum() > gaussian.loose.sum():
+            gaussian = _merged(first, gaussian, loose)
+            gaussian = _size_by_constraints(probe, rng, gaussian) if probe.n_rows else gaussian
         # A runaway drags the others along, so those are fitted again with it held still.
         if loose.all() or not runaway.any():
             break
-    return cloud
+    return gaussian
 
 
-def refit_on_set(probe: Probe, rng: np.random.Generator, cloud: Cloud, project: Project) -> Cloud:
+def refit_on_set(
+    probe: Probe, rng: np.random.Generator, gaussian: Gaussian, project: Project
+) -> Gaussian:
     """The same fit, with its centres held on a level set."""
-    start = cloud._replace(centres=project(cloud.centres, cloud.scale))
+    start = gaussian._replace(centres=project(gaussian.centres, gaussian.scale))
     return _fit(probe, rng, start, project)[0]
 
 
-def _never_falls(probe: Probe, cloud: Cloud) -> np.ndarray:
+def _never_falls(probe: Probe, gaussian: Gaussian) -> np.ndarray:
     """A Jacobian on a flat prior rises like a power, which seems to settle at any width."""
     density, size = probe.density, probe.size
     if not probe.n_rows or size > _MAX_FOLLOWED or density.traced_terms.has_open_loop:
         return np.zeros(size, bool)
-    centre = cloud.centres[0]
-    leaps = np.diag(100 * (np.abs(centre) + cloud.scale))
+    centre = gaussian.centres[0]
+    leaps = np.diag(100 * (np.abs(centre) + gaussian.scale))
     heights = probe.log_density(centre + np.vstack([leaps, -leaps, np.zeros(size)]))[0]
     return (heights[:-1] > heights[-1]).reshape(2, size).any(axis=0) & ~density.layout.bounded
 
 
-def _merged(if_loose: Cloud, otherwise: Cloud, loose: np.ndarray) -> Cloud:
+def _merged(if_loose: Gaussian, otherwise: Gaussian, loose: np.ndarray) -> Gaussian:
     centres = np.where(loose, if_loose.centres, otherwise.centres)
-    return Cloud(centres, np.where(loose, if_loose.scale, otherwise.scale), loose)
+    return Gaussian(centres, np.where(loose, if_loose.scale, otherwise.scale), loose)
 
 
 def _fit(
-    probe: Probe, rng: np.random.Generator, start: Cloud, project: Project = lambda x, _: x
-) -> tuple[Cloud, np.ndarray, np.ndarray]:
+    probe: Probe, rng: np.random.Generator, start: Gaussian, project: Project = lambda x, _: x
+) -> tuple[Gaussian, np.ndarray, np.ndarray]:
     """Damped Newton steps on the smoothed density, with a diagonal Hessian.
 
     Smoothing over the current width keeps a hierarchical model out of its funnel's neck.
@@ -84,7 +93,8 @@ def _fit(
     scale, last_step = start.scale * np.ones_like(centres), np.zeros_like(centres)
     widest = _widest(probe)
     reach, flat = scale.copy(), np.ones(probe.size, bool)
-    for _ in range(_MAX_ITERATIONS):
+    streak = np.zeros_like(scale)
+    for iteration in range(_MAX_ITERATIONS):
         offsets = scale * rng.standard_normal((_PAIRS, *centres.shape))
         points = np.stack([centres + offsets, centres - offsets])
         log_density, gradients = probe.log_density(points.reshape(-1, probe.size))
@@ -107,16 +117,28 @@ def _fit(
         moved = project(moved, np.median(scale, axis=0))
         inside = np.isfinite(probe.log_density(moved)[0])[:, None]
         centres, reach = np.where(inside, moved, centres), np.where(inside, reach, 0.3 * reach)
-        growth = np.where(level, 1.0, np.clip(np.maximum(stiffness, 1e-12) ** -0.5, 0.05, 4.0))
+        # A width that keeps growing is off by many decades, and may grow faster.
+        fastest = np.where(streak < 8, 4.0, 100.0)
+        growth = np.where(level, 1.0, np.clip(np.maximum(stiffness, 1e-12) ** -0.5, 0.05, fastest))
         growth = np.where(cramped, np.where(room < 0.4, 0.3, np.minimum(growth, 0.5)), growth)
         growth = np.where(frozen, 1.0, np.minimum(growth, widest / scale))
-        scale = scale * growth
+        scale, streak = scale * growth, (streak + 1) * (growth >= 4)
+        is_gone = np.abs(centres) + scale > _HUGE
         settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale) & ~cramped
         if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:
             break
-    escaping = (np.abs(newton) > 30 * scale) | (np.abs(centres) + scale > 1e20) | (room == 0)
+        is_travelling = ((np.abs(newton) > 30 * scale) | (streak > 1)) & (scale < widest)
+        if is_gone.mean(axis=0).max() >= 0.5 or (
+            iteration >= _ITERATIONS and is_travelling.mean(axis=0).max() < 0.5
+        ):
+            break
+    escaping = (np.abs(newton) > 30 * scale) | is_gone | (room == 0)
     runaway = escaping.mean(axis=0) >= 0.5
-    return Cloud(centres, np.exp(np.median(np.log(scale), axis=0)), frozen), flat, runaway & ~flat
+    return (
+        Gaussian(centres, np.exp(np.median(np.log(scale), axis=0)), frozen),
+        flat,
+        runaway & ~flat,
+    )
 
 
 def _widest(probe: Probe) -> np.ndarray:
@@ -144,27 +166,30 @@ def _finite_points(probe: Probe, rng: np.random.Generator, hint: np.ndarray | No
         if len(found):
             return found[np.arange(_FITS) % len(found)]
     terms, _ = probe.density.log_terms(rng.uniform(-2, 2, probe.size))  # type: ignore[arg-type]
-    faults = [f"{name!r} is {float(x)}" for name, x in terms.items() if not np.isfinite(x)]
-    cause = ", ".join(faults) or "its gradient is not"
-    raise ModelError(
+    faults = {name: float(x) for name, x in terms.items() if not np.isfinite(x)}
+    cause = ", ".join(f"{name!r} is {x}" for name, x in faults.items()) or "its gradient is not"
+    raise SearchError(
         f"The log density is not finite at any point tried: {cause}. "
         "Look for NaN in the data, data outside a distribution's support, and bounds that are "
-        "not declared; or pass `init`."
+        "not declared; or pass `init`.",
+        faults,
     )
 
 
-def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -> Cloud:
+def _size_by_constraints(probe: Probe, rng: np.random.Generator, gaussian: Gaussian) -> Gaussian:
     """Make each loose coordinate as wide as it takes to move each constraint to its value."""
-    flat, count = cloud.loose, probe.affordable(16, 3)
-    centred = np.where(flat, 0.0, cloud.centres)
+    flat, count = gaussian.loose, probe.affordable(16, 3)
+    centred = np.where(flat, 0.0, gaussian.centres)
     if np.isfinite(probe.log_density(centred)[0]).all():
-        cloud = cloud._replace(centres=centred)
-    gaps, _, scales = probe.rows(cloud._replace(scale=cloud.scale * ~flat).draw(rng, count, 1.0))
+        gaussian = gaussian._replace(centres=centred)
+    gaps, _, scales = probe.rows(
+        gaussian._replace(scale=gaussian.scale * ~flat).draw(rng, count, 1.0)
+    )
     reference = np.nan_to_num(np.median(np.abs(gaps) + np.abs(scales), axis=0), posinf=0.0)
     reference = np.where(reference > 0, reference, np.inf)
-    scale = np.where(flat, 1.0, cloud.scale)
+    scale = np.where(flat, 1.0, gaussian.scale)
     for _ in range(30):
-        _, jacobians, _ = probe.rows(cloud._replace(scale=scale).draw(rng, count, 1.0))
+        _, jacobians, _ = probe.rows(gaussian._replace(scale=scale).draw(rng, count, 1.0))
         slopes = typical(jacobians)
         # Too wide is the safer error, since the spread of the starting points corrects it.
         effect = _least_in_columns(slopes * scale / reference[:, None])
@@ -175,7 +200,7 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, cloud: Cloud) -
         scale = scale * growth
         if np.abs(np.log(growth)).max() < 0.4:
             break
-    return cloud._replace(scale=scale)
+    return gaussian._replace(scale=scale)
 
 
 def _least_in_columns(jacobians: Jacobians) -> np.ndarray:

@@ -4,8 +4,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from coarea.geometry.rank import row_sizes
-from coarea.planning.cloud import Cloud
-from coarea.planning.improper import Divergence
+from coarea.planning.gaussian import Gaussian
 from coarea.planning.probe import Probe
 from coarea.planning.starts import Starts
 
@@ -16,12 +15,12 @@ _LEAP = 1e9
 
 
 def level_directions(
-    probe: Probe, cloud: Cloud, rng: np.random.Generator, basis: np.ndarray
+    probe: Probe, gaussian: Gaussian, rng: np.random.Generator, basis: np.ndarray
 ) -> np.ndarray:
     """The combinations of the columns of `basis` that no gradient has a part in, as columns."""
     size = basis.shape[1]
     count = size + size // 4 + 16
-    heights, slopes = probe.log_density(cloud.draw(rng, count, np.resize([1.0, 5.0], count)))
+    heights, slopes = probe.log_density(gaussian.draw(rng, count, np.resize([1.0, 5.0], count)))
     # A uniform prior between walls has no gradient either.
     if not np.isfinite(heights).all():
         return np.zeros((size, 0))
@@ -30,47 +29,38 @@ def level_directions(
 
 
 @np.errstate(all="ignore")
-def flat_ridge(starts: Starts) -> Divergence | None:
-    """A line that neither the density nor a constraint can tell the points of apart."""
+def ridges(starts: Starts) -> np.ndarray:
+    """The directions, as rows, of lines whose points neither density nor constraint tells apart."""
     landscape, rng = starts.landscape, np.random.default_rng(0)
     probe, layout = landscape.probe, landscape.density.layout
     # Bounded coordinates are held, since the line of non-centred effects turns with their scale.
-    widths = landscape.cloud.scale
-    cloud = landscape.cloud._replace(centres=starts.points[:1], scale=widths * ~layout.bounded)
+    widths = landscape.gaussian.scale
+    gaussian = landscape.gaussian._replace(
+        centres=starts.points[:1], scale=widths * ~layout.bounded
+    )
     basis = _candidates(starts)
     if landscape.density.has_open_loop or not basis.size:
-        return None
-    directions = basis @ level_directions(probe, cloud, rng, basis)
+        return np.zeros((0, probe.size))
+    directions = basis @ level_directions(probe, gaussian, rng, basis)
     sizes = row_sizes(landscape.survey.jacobians)
     if directions.size and probe.n_rows:
-        jacobians = probe.rows(cloud.draw(rng, 4, 1.0))[1]
+        jacobians = probe.rows(gaussian.draw(rng, 4, 1.0))[1]
         slopes = np.array([(jacobians @ x[:, None])[..., 0] / sizes for x in directions.T])
         slopes = np.where(np.abs(slopes) < 1e100, slopes, 0.0)
         directions = directions @ _null_space(slopes.reshape(len(slopes), -1).T)
-    for direction in directions.T[:4]:
+
+    def is_level(direction: np.ndarray) -> bool:
         line = starts.points[0] + np.outer([0, 1, -1, 1e-4, -1e-4], _LEAP * direction)
         gaps, _, scales = probe.rows(line)
         rows = np.hstack([gaps / sizes, np.log(scales + 1e-300)])
-        if np.ptp(np.column_stack([probe.log_density(line)[0], rows]), axis=0).max() < 1e-3:
-            shares = np.abs(direction) / widths
-            moved = [
-                x
-                for x, at in layout.slices.items()
-                if shares[at].max(initial=0) > 1e-6 * shares.max()
-            ]
-            return Divergence(
-                moved[0],
-                "runaway",
-                f"Nothing confines {' and '.join(map(repr, moved))}: the density stays the same "
-                "along a line that moves them together, so the posterior is improper. Give one of "
-                "them a proper prior, or fix their level with a constraint.",
-            )
-    return None
+        return np.ptp(np.column_stack([probe.log_density(line)[0], rows]), axis=0).max() < 1e-3
+
+    return directions.T[[is_level(x) for x in directions.T]]
 
 
 def _candidates(starts: Starts) -> np.ndarray:
     """Directions among the unbounded coordinates, each about one width long."""
-    layout, scale = starts.landscape.density.layout, starts.landscape.cloud.scale
+    layout, scale = starts.landscape.density.layout, starts.landscape.gaussian.scale
     blocks = []
     for parameter, where in zip(layout, layout.slices.values(), strict=True):
         widths = scale[where]

@@ -1,10 +1,11 @@
-"""Look for a power law that gives the constrained density infinite mass.
+"""Look for a witness that the constrained density has infinite mass.
 
-Each test follows a path along which the mass of successive decades can be computed, and
-finds a fault only if that mass does not fall, at a rate that holds for all of them.
+A witness is a path on which the mass of successive decades does not fall. Paths lead to a bound,
+to infinity along a coordinate or a level line, or into a crossing of the level set.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,32 +15,36 @@ from coarea.geometry.feasible import descend
 from coarea.geometry.rank import Rows, half_log_dets, involved_columns
 from coarea.geometry.singular import Singularity, find_singularity
 from coarea.geometry.sparse import row_norms
+from coarea.planning.ridges import ridges
 from coarea.planning.starts import Starts
 
 # In log units: from 1e-13 to 1e-52 of a parameter's distance from its bound.
 _DEPTHS = np.array([30.0, 60.0, 90.0, 120.0])
+# In log units too: from 1e5 to 1e41 widths; and to 1e11, where other coordinates must keep pace.
+_FAR, _FOLLOWED = (np.log(10.0) * (5 + np.arange(4) * decades) for decades in (12, 2))
+# Hyperparameters come first, and few models have more.
 _MAX_CANDIDATES = 24
 # Slopes are exact up to rounding, so a proper power law can be this close to the limit.
 _SLOPE_TOLERANCE = 1e-8
 # Beyond this size a log density looks level, because rounding hides its changes.
 _SWAMPED = 1e12
-# After a fall of this many nats, a level tail could never be reached.
-_PLUMMET = 1e6
+# In nats below the mass. No chain of a feasible length would come upon a tail that lies so low.
+_OUT_OF_REACH = 30.0
 
 ExtraTerm = Callable[[np.ndarray], np.ndarray]
 
 
-class Divergence(NamedTuple):
-    quantity: str
-    cause: Literal["tilt", "runaway", "node"]
-    message: str
-
-    @property
-    def error(self) -> ImproperError:
-        return ImproperError(self.message)
+class Witness(NamedTuple):
+    error: ImproperError
+    subject: str
+    """The parameter's element, or the constraint, that the path belongs to."""
+    cause: Literal["tilt", "runaway", "ridge", "node", "distant"]
+    """The last is a runaway too far below the mass for a chain to find."""
 
 
-class Mass:
+class Propriety:
+    """Its methods stray into overflow and NaN: call them under `numpy.errstate`."""
+
     def __init__(self, starts: Starts, rows: Rows, surface_term: ExtraTerm | None) -> None:
         self._starts, self._rank, self._surface_term = starts, rows.rank, surface_term
         self._kept = np.array(rows.kept, int)
@@ -49,10 +54,15 @@ class Mass:
         self._layout = density.layout
         self._can_go_far = not density.has_open_loop
 
-    def divergence(self) -> Divergence | None:
-        if not self._can_go_far:
-            return self._at_node()
-        return next(self._at_bounds(), None) or next(self._at_infinity(), None) or self._at_node()
+    def witness(self, allows_ridges: bool = False) -> Witness | None:
+        """The first that is found, and a distant one only if there is no other."""
+        searches = [self._at_bounds(), self._at_infinity()] * self._can_go_far + [self._at_node()]
+        distant = None
+        for witness in chain(*searches, () if allows_ridges else self._along_ridges()):
+            if witness.cause != "distant":
+                return witness
+            distant = witness
+        return distant
 
     def singularity(self) -> Singularity | None:
         starts, linearise = self._starts, self._probe.linearise(self._rigid)
@@ -73,10 +83,10 @@ class Mass:
     def _candidates(self, eligible: np.ndarray) -> np.ndarray:
         """Those with no prior, and then those of small parameters, as hyperparameters are."""
         sizes = self._layout.per_coordinate([np.prod(p.free_shape) for p in self._layout])
-        order = np.lexsort([sizes, ~self._landscape.cloud.loose])
+        order = np.lexsort([sizes, ~self._landscape.gaussian.loose])
         return order[eligible[order]][: self._probe.affordable(_MAX_CANDIDATES, 4)]
 
-    def _at_bounds(self) -> Iterator[Divergence]:
+    def _at_bounds(self) -> Iterator[Witness]:
         """Send one bounded coordinate to its bound, and with it the effects that it scales."""
         for index in self._candidates(self._layout.bounded):
             for direction in (-1, 1):
@@ -87,7 +97,7 @@ class Mass:
                     widths = self._starts.scale * np.exp(-np.outer(_DEPTHS, rates))
                     if self._diverges(path, index, widths, _DEPTHS):
                         untilted = self._log_mass(path, index, widths)
-                        yield self._explain(index, not _is_level_or_rising(untilted, _DEPTHS))
+                        yield self._explain(path, index, not _is_level_or_rising(untilted, _DEPTHS))
 
     def _funnels(self, index: int, direction: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Points on which other coordinates may close in, and the rate at which each does."""
@@ -114,10 +124,10 @@ class Mass:
                 if abs(drop[2] - drop[1]) < 1e-2 * (1 + abs(drop[1])):
                     yield centre, rate * squeezed
 
-    def _at_infinity(self) -> Iterator[Divergence]:
+    def _at_infinity(self) -> Iterator[Witness]:
         """Send an unbounded coordinate far away, and let those with no prior follow on the set."""
         starts, unbounded = self._starts, ~self._layout.bounded
-        loose = self._landscape.cloud.loose & unbounded
+        loose = self._landscape.gaussian.loose & unbounded
         rows = np.union1d(self._rigid, self._landscape.soft)
         involved = involved_columns(self._landscape.survey.jacobians[:, rows])
         linearise = self._probe.linearise(rows)
@@ -125,8 +135,7 @@ class Mass:
         uninvolved = self._candidates(unbounded & ~involved)
         uninvolved = uninvolved[~self._plummets(uninvolved)]
         for index in [*uninvolved, *np.flatnonzero(loose & involved)[:2]]:
-            # Rounding limits how far a point can be followed on the set.
-            depths = np.log(10.0) * (5 + np.arange(4) * (2 if involved[index] else 12))
+            depths = _FOLLOWED if involved[index] else _FAR
             free = 1e4 * starts.scale * loose * (np.arange(len(loose)) != index)
             for direction in (-1, 1):
                 path = np.tile(starts.points[0], (len(depths), 1))
@@ -136,16 +145,16 @@ class Mass:
                         continue
                     path = descend(linearise, path, free).points
                 if self._diverges(path, index, widths, depths, stretch=depths):
-                    yield self._explain(index, is_tilt=False)
+                    yield self._explain(path, index, is_tilt=False)
 
     def _plummets(self, indices: np.ndarray) -> np.ndarray:
-        """Far out on both sides, as most do. Asking for all at once saves following each."""
+        """Which coordinates lose a million nats on both sides, as most do. It saves their paths."""
         if not len(indices):
             return np.zeros(0, bool)
         axes = (indices[:, None] == np.arange(self._layout.size)) * self._starts.scale
         points = self._starts.points[0] + np.vstack([1e5 * axes, -1e5 * axes, 0 * axes[:1]])
         heights = self._probe.log_density(points)[0]
-        return (heights[:-1] < heights[-1] - _PLUMMET).reshape(2, -1).all(axis=0)
+        return (heights[:-1] < heights[-1] - 1e6).reshape(2, -1).all(axis=0)
 
     def _log_mass(self, path: np.ndarray, index: int, widths: np.ndarray) -> np.ndarray:
         """A lower bound, before the rigid rows: the other coordinates integrated over `widths`."""
@@ -169,17 +178,40 @@ class Mass:
             if not (np.abs(gaps) <= 1e-9 * row_norms(jacobians) + rounding).all():
                 return False
             log_mass -= half_log_dets(jacobians, self._rank)
-        if not _is_level_or_rising(log_mass, depths):
+        if not (_is_level_or_rising(log_mass, depths) and self._is_resolved(path[0], index)):
             return False
         if self._surface_term is None:
             return True
         return _is_level_or_rising(log_mass + self._surface_term(path), depths)
 
-    def _at_node(self) -> Divergence | None:
+    def _is_resolved(self, point: np.ndarray, index: int) -> bool:
+        """Whether the density there is the model's, and not what is left of a cancellation.
+
+        That would jump when the other coordinates change in their last digits.
+        """
+        shares = 1e-13 * np.outer(np.arange(8), np.cos(np.arange(len(point))))
+        shares[:, index] = 0
+        heights = self._probe.log_density(point * (1 + shares))[0]
+        return bool(np.ptp(heights) < 1e-2)
+
+    def _along_ridges(self) -> Iterator[Witness]:
+        widths = self._landscape.gaussian.scale
+        for direction in ridges(self._starts)[:1]:
+            shares = np.abs(direction) / widths
+            moved = self._layout.slices.items()
+            names = [x for x, at in moved if shares[at].max(initial=0) > 1e-6 * shares.max()]
+            message = (
+                f"Nothing confines {' and '.join(map(repr, names))}: the density stays the same "
+                "along a line that moves them together, so the posterior is improper. Give one of "
+                "them a proper prior, or fix their level with a constraint."
+            )
+            yield Witness(ImproperError(message, names), names[0], "ridge")
+
+    def _at_node(self) -> Iterator[Witness]:
         """On a curve, ∫ ds / √det G diverges at any singular point, unless the density vanishes."""
         singularity = self.singularity()
         if singularity is None or not singularity.is_curve_like:
-            return None
+            return
         path = singularity.path[3:]
         strides = np.linalg.norm(np.diff(path, axis=0) / self._starts.scale, axis=1)
         log_density = self._landscape.log_penalised(path, self._rigid)
@@ -187,17 +219,18 @@ class Mass:
             log_density += self._surface_term(path)
         log_mass = (log_density - singularity.half_log_dets[3:])[1:] + np.log(strides)
         if not (np.diff(log_mass) / -np.diff(np.log(strides)) > -0.02)[-5:].all():
-            return None
-        name = self._landscape.density.row_label(self._rigid[singularity.row])
-        return Divergence(
-            name,
-            "node",
-            f"The level set of {name!r} has a singular point, where it crosses itself or forms a "
-            "cusp. The conditional density grows there like 1 / distance or faster, so it is "
-            "improper. Use measure='surface', give the constraint a `scale`, or change its value.",
+            return
+        density, row = self._landscape.density, self._rigid[singularity.row]
+        message = (
+            f"The level set of {density.row_label(row)!r} has a singular point, where it crosses "
+            "itself or forms a cusp. The conditional density grows there like 1 / distance or "
+            "faster, so it is improper. Use measure='surface', give the constraint a `scale`, or "
+            "change its value."
         )
+        names = density.names_of(row)
+        yield Witness(ImproperError(message, names), names[0], "node")
 
-    def _explain(self, index: int, is_tilt: bool) -> Divergence:
+    def _explain(self, path: np.ndarray, index: int, is_tilt: bool) -> Witness:
         label = self._layout.label(index)
         name = label.partition("[")[0]
         if is_tilt:
@@ -206,12 +239,26 @@ class Mass:
                 "its bound, so the posterior is improper. To leave that prior as written, pass "
                 f"keep=({name!r},) to `constrain`."
             )
-        else:
+            return Witness(ImproperError(message, [name]), label, "tilt")
+        # The other coordinates may find a better place out there than the one that the path holds.
+        tails = self._starts.points.copy()
+        tails[:, index] = path[0, index]
+        top, tail = (
+            self._landscape.log_penalised(x, self._rigid).max()
+            for x in (self._starts.points, np.vstack([path[:1], tails]))
+        )
+        if top - tail > _OUT_OF_REACH and not self._landscape.gaussian.loose[index]:
             message = (
-                f"Nothing confines {label!r}: the density does not fall as it runs away, so the "
-                "posterior is improper. Give it a proper prior, or bounds."
+                f"The posterior is improper: the density levels off as {label!r} runs away. That "
+                f"plateau lies {top - tail:,.0f} nats below the mode, and the draws describe the "
+                "mode alone. Give it a proper prior, or bounds."
             )
-        return Divergence(label, "tilt" if is_tilt else "runaway", message)
+            return Witness(ImproperError(message, [name]), label, "distant")
+        message = (
+            f"Nothing confines {label!r}: the density does not fall as it runs away, so the "
+            "posterior is improper. Give it a proper prior, or bounds."
+        )
+        return Witness(ImproperError(message, [name]), label, "runaway")
 
 
 def _is_level_or_rising(log_mass: np.ndarray, depths: np.ndarray) -> bool:

@@ -1,0 +1,76 @@
+"""See whether pilot chains cross between components, and how often."""
+
+import numpy as np
+from scipy.sparse.csgraph import shortest_path
+
+from coarea.planning.atlas import MAX_CURVED_DIMENSION
+from coarea.planning.components import (
+    Component,
+    nearest_component,
+    slow_coordinates,
+    two_groups,
+)
+from coarea.planning.pilots import Pilots
+from coarea.planning.search import Census, Search
+
+# Charts are fitted to this many draws of each component, as far as a quarter of the budget goes.
+_CHARTED = (240, 1600)
+# The iterations of each chain of a trial, and how many components get one.
+_TRIAL, _MAX_TRIED = 60, 64
+# The share of the variance of a component's indicator that may lie between such chains: it is
+# about that of 1 effective draw in 9, with which a usual run has just enough.
+_QUICK = 0.15
+
+
+def longer(pilots: Pilots, components: list[Component]) -> list[Component]:
+    """The components, with enough new draws to fit charts to."""
+    count = int(np.clip(pilots.budget.iterations / 4 / len(components), *_CHARTED))
+    return [
+        old._replace(positions=np.vstack(new.positions), log_densities=new.stat("lp").ravel())
+        for old, new in zip(components, pilots.draw(components, 4, count // 4), strict=True)
+    ]
+
+
+def bottleneck(pilots: Pilots, search: Search, census: Census) -> Component | None:
+    """The one component with more draws, if chains are slow in it where jumps would help.
+
+    They do in few dimensions, and where a slow coordinate has two modes.
+    """
+    (component,), size = census.components, len(search.shaping)
+    is_small = pilots.dimension - (size - search.shaping.sum()) <= MAX_CURVED_DIMENSION
+
+    def would_help(component: Component) -> bool:
+        draws = component.positions[:, :size]
+        is_slow = slow_coordinates(draws, component.metric.scale[:size])
+        if is_small and (is_slow & search.shaping).any():
+            return True
+        seen = np.vstack([draws, census.ends[census.labels == 0, :size]])
+        return two_groups(seen[:, is_slow]) is not None
+
+    if not (pilots.dimension and would_help(component)):
+        return None
+    (component,) = longer(pilots, [component])
+    return component if would_help(component) else None
+
+
+def cross(pilots: Pilots, components: list[Component]) -> tuple[bool, bool]:
+    """Whether chains from all components lead into one, and whether they forget their start soon."""
+    components = components[:_MAX_TRIED]
+    chains = max(8 // len(components), 1)
+    chunks = pilots.draw(components, chains, _TRIAL)
+    references = [features(x.positions, x.log_densities) for x in components]
+    draws = np.vstack([features(np.vstack(x.positions), x.stat("lp").ravel()) for x in chunks])
+    labels = nearest_component(draws, references).reshape(-1, _TRIAL)
+
+    links = np.eye(len(components), dtype=bool)
+    links[np.repeat(np.arange(len(components)), chains)[:, None], labels] = True
+    is_linked = bool(np.isfinite(shortest_path(links)).all(axis=0).any())
+    visits = labels[:, _TRIAL // 6 :, None] == np.arange(len(components))
+    between, total = visits.mean(axis=1).var(axis=0).sum(), visits.var(axis=(0, 1)).sum()
+    # A light component is seldom visited, so its share of the variance is all noise.
+    return is_linked, is_linked and bool(between <= _QUICK * total + 0.005)
+
+
+def features(points: np.ndarray, log_densities: np.ndarray) -> np.ndarray:
+    """By which draws are given to components: nested ones differ in their distance from zero."""
+    return np.column_stack([points, log_densities, np.linalg.norm(points, axis=1)])

@@ -1,0 +1,143 @@
+"""All that is decided before warm-up."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from coarea.errors import ModelError
+from coarea.mcmc.moves import Moves
+from coarea.model.problem import Problem
+from coarea.planning.components import Component
+from coarea.planning.lifting import Method
+from coarea.planning.reduction import Reduction
+from coarea.planning.search import NEGLIGIBLE, Census
+
+_MOVES = {
+    "symmetries": "changes of sign and swaps",
+    "jumps": "jumps between charts",
+    "loosening": "loosening the target",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """How a model will be sampled. `prepare` makes one, and `sample` runs it.
+
+    Printed, it says how each constraint is treated and why, and what the search found.
+    """
+
+    model: Problem
+    reduction: Reduction
+    method: Method = "auto"
+    init: np.ndarray | None = None
+    moves: Moves = field(default_factory=Moves)
+    census: Census | None = None
+    """None if there was no search."""
+    is_weighted: bool = True
+    """Whether chains were seen to cross between all the components that were found."""
+    gradients: int = 0
+    """That the search took."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def components(self) -> list[Component]:
+        return self.census.components if self.census else []
+
+    @property
+    def lifted(self) -> list[str]:
+        target = self.reduction.target
+        pairs = zip(target.density.constraints, target.lifted, strict=True)
+        return [constraint.name for constraint, is_lifted in pairs if is_lifted]
+
+    def starts(self, chains: int) -> tuple[np.ndarray, list[Component | None], np.ndarray]:
+        """Each chain's position, the component whose tuning it takes, and whether it was moved.
+
+        Chains that share a start are neighbours, which the diagnostics rely on.
+        """
+        starts, census = self.reduction.starts, self.census
+        if (
+            self.init is not None
+            and np.ptp(np.nan_to_num(self.init), axis=0).any()
+            and chains != len(self.init)
+        ):
+            raise ModelError(f"`init` has {len(self.init)} entries for {chains} chains.")
+        count = starts.n_given or min(chains, len(starts.points))
+        picks = np.arange(chains) * count // chains
+        given = self.reduction.positions(starts.points[:count])[picks]
+        if census is None:
+            return given, [None] * chains, np.zeros(chains, bool)
+        positions, owners = self._from_pilots(census, chains)
+        if not starts.n_given:
+            return positions, [census.components[x] for x in owners], np.zeros(chains, bool)
+        moved = np.isin(picks, np.flatnonzero(census.labels[:count] == NEGLIGIBLE))
+        tunings = [census.components[x] if y else None for x, y in zip(owners, moved, strict=True)]
+        return np.where(moved[:, None], positions, given), tunings, moved
+
+    def _from_pilots(self, census: Census, chains: int) -> tuple[np.ndarray, np.ndarray]:
+        """Without moves, chains start in all components, so that R-hat sees them disagree."""
+        logs = np.array([x.log_mass for x in census.components])[
+            : None if self.is_weighted else chains
+        ]
+        weights = np.cumsum(np.exp((logs - logs[0]) * self.is_weighted))
+        owners = np.searchsorted(weights / weights[-1], (np.arange(chains) + 0.5) / chains)
+        positions = []
+        for index, count in zip(*np.unique(owners, return_counts=True), strict=True):
+            ends = census.ends[census.labels == index][:count]
+            positions.append(ends[np.arange(count) * len(ends) // count])
+        return np.vstack(positions), owners
+
+    def __repr__(self) -> str:
+        target = self.reduction.target
+        lines = [
+            f"{target.density.layout.size:,} coordinates, {target.rank:,} independent equations, "
+            f"solver: {target.solver}",
+            *self._treatments(),
+            *self._findings(),
+            *(f"warning: {x}" for x in self.warnings),
+        ]
+        return "\n  ".join(["coarea.Plan", *lines])
+
+    def _treatments(self) -> list[str]:
+        target, landscape = self.reduction.target, self.reduction.starts.landscape
+        lines = [
+            f"{c.name} ({c.kind}): met by construction, as it is linear and Gaussian"
+            for c in target.solved
+        ]
+        for constraint, is_lifted in zip(target.density.constraints, target.lifted, strict=True):
+            is_linear = landscape.density.rows_of(constraint)[0] in landscape.linear
+            if is_lifted:
+                how = "lifted, as a penalty would shorten the steps"
+            elif constraint.is_soft:
+                how = "a penalty, as lifting would cost more than it saves"
+            elif is_linear:
+                how = "projected out, as it is linear"
+            else:
+                how = "followed by RATTLE, as it is curved"
+            if constraint.is_soft and self.method != "auto":
+                how = f"{how.partition(',')[0]}, by method={self.method!r}"
+            lines.append(f"{constraint.name} ({constraint.kind}): {how}")
+        return lines
+
+    def _findings(self) -> list[str]:
+        if (census := self.census) is None:
+            return ["components or modes: not searched for"]
+        layout, count = self.reduction.target.density.layout, len(census.components)
+        lines = [
+            f"components or modes: {'at least ' * (not census.is_complete)}{count}, from "
+            f"{len(census.labels)} starts and {self.gradients:,} gradients"
+        ]
+        if count > 1:
+            means = np.array(
+                [x.positions[:, : layout.size].mean(axis=0) for x in census.components]
+            )
+            scale = census.components[0].metric.scale[: layout.size]
+            name = layout.label(np.argmax(np.ptp(means, axis=0) / scale)).partition("[")[0]
+            values = self.reduction.target.density.values
+            for index, component in enumerate(census.components[:8]):
+                value = np.asarray(values(component.positions[-1, : layout.size])[name])
+                shown = " ".join(np.array2string(value, precision=3, threshold=6).split())
+                share = np.sum(census.labels == index)
+                lines.append(f"  {index}: reached from {share} starts, as at {name} = {shown}")
+        if names := self.moves.names:
+            lines.append(f"moves: {', '.join(_MOVES[x] for x in names)}")
+        return lines

@@ -1,0 +1,258 @@
+"""The stages that lead from a model to a plan, in their order and with every fall-back.
+
+1. `survey`: where the density has its mass, and what the constraints look like there.
+2. `reduce`: starting points, and the target with its lifted rows and its solver.
+3. `judge`: a refusal, if there is a witness that the target is improper.
+4. `explore`: pilot chains, which find the components and modes.
+5. `weigh`: the cheapest moves that are seen to link those, or else a warning.
+
+The analyses call the stages that they need. Each stage strays into overflow and discards it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import groupby
+
+import numpy as np
+
+from coarea.errors import CoareaError, ImproperError, ModelError
+from coarea.mcmc.moves import Moves
+from coarea.model.problem import Problem
+from coarea.planning.atlas import can_chart, fit_atlas
+from coarea.planning.crossing import bottleneck, cross, longer
+from coarea.planning.gaussian import Gaussian
+from coarea.planning.gaussian_block import GaussianBlock
+from coarea.planning.landscape import Landscape
+from coarea.planning.lifting import Method, dearness, may_be_tight
+from coarea.planning.pilots import USUAL_RUN, Budget, Pilots
+from coarea.planning.plan import Plan
+from coarea.planning.reduction import Reduction, build_target, stiffened
+from coarea.planning.search import NEGLIGIBLE, Census, Search
+from coarea.planning.starts import find_starts
+from coarea.planning.symmetry import all_symmetries, mirror_images
+from coarea.planning.tempering import tune_loosening
+from coarea.progress import Report, silent
+from coarea.target.normals import NormalTerm, normal_terms, restated
+from coarea.target.tied import with_laws_exposed
+
+# The least search takes some 400 iterations. A run that cannot afford twice that gets none.
+_LEAST_ITERATIONS = 800
+# More components than the first count are many, and more than the second are not listed.
+_FEW, _LISTED = 8, 64
+# Batches of fresh starts, once there are several components. Two in turn must find nothing new.
+_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    method: Method = "auto"
+    normals: Method | None = None
+    """The method for the normal terms of the density, if it is not `method`."""
+    init: np.ndarray | None = None
+    """Coordinates to start from, with NaN for those that are left open."""
+    search: bool = True
+    allow_improper: bool = False
+    may_drift: bool = False
+    """Allows a level line, such as the position of a molecule, beside what is wanted."""
+    either_measure: bool = False
+    """The model under the other measure will then compile nothing."""
+    iterations: int = USUAL_RUN
+    """Of the whole run, which bounds the search."""
+    report: Report = silent
+    on_reduction: Callable[[Reduction], object] = lambda _: None
+    """Is told of the target before the kernel compiles, so that other work can overlap."""
+
+
+@dataclass(frozen=True)
+class Exploration:
+    search: Search
+    pilots: Pilots
+    census: Census
+
+
+@np.errstate(all="ignore")
+def make_plan(model: Problem, seed: np.random.SeedSequence, options: Options) -> Plan:
+    """For a model whose `keep` is settled."""
+    rng = np.random.default_rng(seed.spawn(1)[0])
+
+    def reduced(terms: list[NormalTerm]) -> tuple[Reduction, list[str]]:
+        reduction, warnings = _proper(restated(model, terms) if terms else model, rng, options)
+        if options.either_measure:
+            reduction = reduction.for_either_measure({c.name for c in model.constraints})
+        return reduction, warnings
+
+    @cache
+    def explored(reduction: Reduction) -> Exploration | None:
+        options.on_reduction(reduction)
+        return explore(reduction, seed.spawn(1)[0], options)
+
+    def heaviest() -> object:
+        return (found := explored(reduction)) and found.census.components[0]
+
+    normals = options.normals or options.method
+    terms = [] if normals == "penalty" else sorted(normal_terms(model), key=dearness)
+    reduction, warnings = reduced([])
+    lifted: list[NormalTerm] = []
+    for _, tier in groupby(terms, dearness if normals == "auto" else lambda _: ()):
+        suspects = [
+            x for x in tier if normals != "auto" or may_be_tight(x, reduction.starts, heaviest)
+        ]
+        # What rules out a restated model is no fault of the one that was written.
+        with suppress(CoareaError):
+            rival = reduced(lifted + suspects)[0] if suspects else reduction
+            if rival.target.n_lifted > reduction.target.n_lifted:
+                reduction, lifted = rival, lifted + suspects
+
+    plan = Plan(model, reduction, options.method, options.init, warnings=tuple(warnings))
+    return weigh(plan, found, seed.spawn(1)[0]) if (found := explored(reduction)) else plan
+
+
+@np.errstate(all="ignore")
+def survey(
+    model: Problem,
+    rng: np.random.Generator,
+    init: np.ndarray | None = None,
+    gaussian: Gaussian | None = None,
+) -> Landscape:
+    """In the model's own coordinates. A `gaussian` that fits the same density saves fitting one."""
+    hint = None if init is None else np.nan_to_num(init)
+    return Landscape(centred(model, rng), rng, hint, gaussian)
+
+
+def centred(model: Problem, rng: np.random.Generator) -> Problem:
+    """The model in the same parameters, with a term in place of each `keep`."""
+    return GaussianBlock(model, rng).centred() if any(c.keep for c in model.constraints) else model
+
+
+@np.errstate(all="ignore")
+def reduce(landscape: Landscape, method: Method, init: np.ndarray | None = None) -> Reduction:
+    """The target whose positions begin with the model's own coordinates, and starts on it."""
+    starts = find_starts(landscape, init)
+    if error := starts.degeneracy():
+        raise error
+    return Reduction(build_target(starts, method), starts)
+
+
+@np.errstate(all="ignore")
+def judge(reduction: Reduction, may_drift: bool = False) -> list[str]:
+    """Raise an `ImproperError` if there is a witness, or warn of one that no chain would reach."""
+    if (witness := reduction.propriety.witness(may_drift)) and witness.cause != "distant":
+        raise witness.error
+    return [str(witness.error)] if witness else []
+
+
+@np.errstate(all="ignore")
+def explore(
+    reduction: Reduction, seed: np.random.SeedSequence, options: Options
+) -> Exploration | None:
+    """Run a pilot from each of the first starts. None if there is to be no search."""
+    landscape, target = reduction.starts.landscape, reduction.target
+    budget = Budget(options.iterations, landscape.work, options.report)
+    if not options.search or budget.iterations < _LEAST_ITERATIONS:
+        return None
+    search = Search(reduction, options.may_drift or options.allow_improper)
+    pilots = Pilots(target, target.size, Moves(mirror_images(landscape)), seed, budget)
+    return Exploration(search, pilots, search.explore(pilots, search.first_starts(), _FEW))
+
+
+@np.errstate(all="ignore")
+def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
+    """The plan with the moves that its components need, or with a warning that none works."""
+    reduction, search, pilots, census = plan.reduction, found.search, found.pilots, found.census
+    budget, shown = pilots.budget, found.census
+
+    def planned(moves: Moves, is_weighted: bool = True) -> Plan:
+        warnings = plan.warnings + (() if is_weighted else (_unweighted(reduction, shown),))
+        done = partial(replace, plan, moves=moves, census=shown, is_weighted=is_weighted)
+        return done(gradients=budget.spent, warnings=warnings)
+
+    if census.is_single:
+        if not (can_chart(reduction, 8) and (slow := bottleneck(pilots, search, census))):
+            return planned(pilots.moves)
+        return planned(pilots.moves._replace(jumps=fit_atlas(reduction, [slow])))
+
+    # Where there are many, symmetries may make them few.
+    steps = census.components[0].steps
+    if not census.is_complete and (symmetries := all_symmetries(reduction.starts.landscape, steps)):
+        pilots = pilots.with_moves(Moves(symmetries))
+        census = search.explore(pilots, census.ends[census.labels != NEGLIGIBLE], _FEW)
+
+    # Where there are several, there may be more. Fresh starts must stop finding any.
+    census, idle = search.resumed(pilots, census, _LISTED), 0
+    for _ in range(_BATCHES):
+        if idle == 2 or not (census.is_complete and budget.has_left(0.6)):
+            break
+        count = len(census.components)
+        census = search.explore(pilots, search.fresh_starts(), _LISTED - count, census)
+        idle = (idle + 1) * (len(census.components) <= count)
+    shown = census if pilots.moves is found.pilots.moves else shown
+    if census.is_single:
+        return planned(pilots.moves)
+
+    fallback = None
+    if census.is_complete and can_chart(reduction, len(census.components)):
+        atlas = fit_atlas(reduction, longer(pilots, census.components))
+        jumping = pilots.with_moves(pilots.moves._replace(jumps=atlas))
+        is_linked, is_quick = cross(jumping, census.components)
+        if is_quick:
+            return planned(jumping.moves)
+        fallback = jumping.moves if is_linked else None
+
+    if excursions := tune_loosening(reduction, census, seed, budget):
+        loosening = pilots.with_moves(pilots.moves._replace(loosening=excursions))
+        is_linked, is_quick = cross(loosening, census.components)
+        if is_quick or (is_linked and not fallback):
+            return planned(loosening.moves)
+    return planned(fallback) if fallback else planned(pilots.moves, is_weighted=False)
+
+
+def _proper(
+    model: Problem, rng: np.random.Generator, options: Options
+) -> tuple[Reduction, list[str]]:
+    """The first three stages, in the coordinates that are best to sample."""
+    model, init, method = with_laws_exposed(model), options.init, options.method
+    if init is not None:
+        added = model.program.layout.size - init.shape[1]
+        init = np.pad(init, [(0, 0), (0, added)], constant_values=np.nan)
+
+    def solved(block: GaussianBlock) -> Reduction:
+        own = None if init is None else block.standardise(init)
+        reduction = reduce(survey(block.non_centred(), rng, own), method, own)
+        return replace(reduction, target=replace(reduction.target, solved=block.constraints))
+
+    keeps = any(c.keep for c in model.constraints)
+    # A surface measure is defined in the declared parameters, which solving would replace.
+    can_solve = not any(c.measure == "surface" and not c.keep for c in model.constraints)
+    if keeps and can_solve:
+        reduction = solved(GaussianBlock(model, rng))
+    else:
+        reduction = reduce(survey(model, rng, init), method, init)
+        if stiffer := stiffened(reduction):
+            reduction = reduce(survey(stiffer, rng, init), method, init)
+    try:
+        warnings = judge(reduction, options.may_drift)
+    except ImproperError as error:
+        if not options.allow_improper:
+            raise
+        return reduction, [f"The draws describe no distribution, if this is so: {error}"]
+
+    # With no data to hold it open, a hierarchical prior is a funnel.
+    has_data = model.has_likelihood and model.program.likelihood
+    is_bare = model.constraints and can_solve and not keeps and not has_data
+    if is_bare and (scales := reduction.propriety.funnel_scales()):
+        with suppress(ModelError):  # It is not linear and Gaussian.
+            reduction = solved(GaussianBlock(model, rng, scales))
+    return reduction, warnings
+
+
+def _unweighted(reduction: Reduction, census: Census) -> str:
+    names = dict.fromkeys(repr(c.name) for c in reduction.target.density.constraints)
+    return (
+        f"The weights of the components or modes are unknown. Pilot chains stayed apart in "
+        f"{'more than ' * (not census.is_complete)}{len(census.components)} of them"
+        f"{' under ' * bool(names)}{', '.join(names)}, and no move was seen to link them all. So "
+        "each chain describes only the one that it is in. Choose the one you mean with bounds or "
+        "with one more constraint. If they are mirror images, any one may do."
+    )
