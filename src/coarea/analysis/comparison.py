@@ -73,7 +73,10 @@ class Shift(NamedTuple):
         sd = reference.values[1]
         # An element that the rigid constraint pins has no sd to be measured in.
         is_pinned = sd <= 1e-7 * moments.values[1] + 1e-13 * np.abs(reference.values[0])
-        unit = np.where(is_pinned, np.inf, sd)
+        # Its mean is measured in the other run's sd, which shows a constraint that is an outlier.
+        is_free = moments.values[1] > 1e7 * sd + 1e-13 * np.abs(reference.values[0])
+        unit = np.where(is_pinned, np.inf, sd) * np.ones_like(moments.values)
+        unit[0] = np.where(is_pinned & is_free, moments.values[1], unit[0])
         errors = np.hypot(moments.errors, reference.errors) / unit
         return cls((moments.values - reference.values) / unit, errors)
 

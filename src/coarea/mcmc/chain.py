@@ -34,7 +34,7 @@ _CHUNK_SECONDS = 0.1
 _EARLY_DEPTH, BRIEF_DEPTH = 6, 3
 # A step on a curved set can also fail to land, so it pays to keep it shorter.
 _ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9
-_MAX_HALVINGS = 8
+MAX_HALVINGS = 8
 USUAL_DEPTH = 10
 # One call can run this many short chains, which spares small models most of their overhead.
 _MAX_RESTARTS = 64
@@ -65,7 +65,7 @@ class Settings(NamedTuple):
     ) -> "Settings":
         usual = _ACCEPT_IF_FLAT if target.is_flat or is_batch else _ACCEPT_IF_CURVED
         room = np.zeros(max(max_depth, USUAL_DEPTH))
-        return cls(float(target_accept or usual), _MAX_HALVINGS, int(max_depth), room)
+        return cls(float(target_accept or usual), MAX_HALVINGS, int(max_depth), room)
 
     def limits(self, phase: Array, has_freedom: bool = True) -> Limits:
         is_early = phase == Phase.EARLY.value

@@ -10,8 +10,9 @@ import numpy as np
 from coarea.compilation import cores
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import Phase, StepSize
-from coarea.mcmc.chain import Chain, Chunk, Kernel, Settings, State
+from coarea.mcmc.chain import MAX_HALVINGS, STATS, Chain, Chunk, Kernel, Settings, State
 from coarea.mcmc.moves import Moves
+from coarea.mcmc.rattle import Outcome
 from coarea.planning.components import Component, Mass
 from coarea.progress import Report, silent
 
@@ -23,6 +24,8 @@ _SMALL_RUN = 6e8
 _DEPTH = 8
 # Pilots run side by side in this many groups, whatever the cores, so that seeds repeat.
 _GROUPS = 2
+# No step is short enough for a corner or a wall, and eight halvings would spend 500 steps on each.
+_HALVINGS_AT_CORNERS = 2
 
 
 class Budget:
@@ -64,26 +67,31 @@ class Pilots:
         moves: Moves,
         seed: np.random.SeedSequence,
         budget: Budget,
+        max_halvings: int = MAX_HALVINGS,
     ) -> None:
         self._target, self._seed, self.budget, self.moves = target, seed, budget, moves
-        self._settings = Settings.usual(target, max_depth=_DEPTH)
-        self._kernel = Kernel(target, size, self._settings, moves)
+        self.settings = Settings.usual(target, max_depth=_DEPTH)._replace(max_halvings=max_halvings)
+        self._kernel = Kernel(target, size, self.settings, moves)
         self.dimension = size - target.rank
 
     def with_moves(self, moves: Moves) -> "Pilots":
         other = copy(self)
-        other._kernel = Kernel(self._target, self._kernel.size, self._settings, moves)
+        other._kernel = Kernel(self._target, self._kernel.size, self.settings, moves)
         other.moves = moves
         return other
 
     def lead(self, position: np.ndarray, metric: Metric, warmup: int, draws: int) -> Component:
         """Explore the region around a position, with a tuning of its own."""
         chain = Chain(self._kernel, position, metric.scale, self._seed.spawn(1)[0])
-        chain.metric = metric
+        chain.metric, stats = metric, []
         # A chain that is still on its way to the mass starts its warm-up again.
         for _ in range(4):
             for chunk in chain.warm_up(warmup):
                 self.budget.spend(chunk)
+                stats.append(chunk.stats)
+            if self._meets_corners(np.vstack(stats)[-warmup // 2 :]):
+                self.settings = self.settings._replace(max_halvings=_HALVINGS_AT_CORNERS)
+                chain.kernel = self._kernel = self._kernel.with_settings(self.settings)
             chunk = Chunk.join(chain.advance(draws))
             self.budget.spend(chunk)
             if not (self.rise(chunk) and self.budget.has_left(0.5)):
@@ -95,7 +103,7 @@ class Pilots:
 
     def follow(self, states: State, metric: Metric, phase: Phase, length: int) -> Chunk:
         """Run many pilots with one metric and all moves, as (pilots, length, ...)."""
-        kernel = self._kernel.with_settings(self._settings._replace(moves_from=0))
+        kernel = self._kernel.with_settings(self.settings._replace(moves_from=0))
 
         def run(rows: np.ndarray, seed: np.random.SeedSequence) -> Chunk:
             some = State(states.position[rows], StepSize(*(x[rows] for x in states.step_size)))
@@ -126,6 +134,12 @@ class Pilots:
         early, late = np.array_split(draws.stat("energy"), 2, axis=-1)
         fall = early.mean(axis=-1) - late.mean(axis=-1)
         return np.where(fall > 2 * np.sqrt(1 + self.dimension), fall, 0.0)
+
+    def _meets_corners(self, stats: np.ndarray) -> bool:
+        """Whether many trajectories end on a step that fails however often it is halved."""
+        halvings, outcomes = (stats[:, STATS.index(x)] for x in ("step_halvings", "outcome"))
+        is_lost = (halvings == self.settings.max_halvings) & (outcomes != Outcome.OK)
+        return bool(is_lost.mean() > 0.1)
 
 
 def stacked(positions: np.ndarray, step_size: StepSize) -> State:

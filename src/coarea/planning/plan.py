@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from coarea.errors import ModelError
+from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
 from coarea.planning.components import Component
@@ -35,6 +36,7 @@ class Plan:
     """None if there was no search."""
     is_weighted: bool = True
     """Whether chains were seen to cross between all the components that were found."""
+    max_halvings: int = MAX_HALVINGS
     gradients: int = 0
     """That the search took."""
     warnings: tuple[str, ...] = ()

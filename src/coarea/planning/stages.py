@@ -166,7 +166,9 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
     def planned(moves: Moves, is_weighted: bool = True) -> Plan:
         warnings = plan.warnings + (() if is_weighted else (_unweighted(reduction, shown),))
         done = partial(replace, plan, moves=moves, census=shown, is_weighted=is_weighted)
-        return done(gradients=budget.spent, warnings=warnings)
+        return done(
+            gradients=budget.spent, max_halvings=pilots.settings.max_halvings, warnings=warnings
+        )
 
     if census.is_single:
         if not (can_chart(reduction, 8) and (slow := bottleneck(pilots, search, census))):
@@ -200,7 +202,7 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
             return planned(jumping.moves)
         fallback = jumping.moves if is_linked else None
 
-    if excursions := tune_loosening(reduction, census, seed, budget):
+    if excursions := tune_loosening(reduction, census, seed, pilots):
         loosening = pilots.with_moves(pilots.moves._replace(loosening=excursions))
         is_linked, is_quick = cross(loosening, census.components)
         if is_quick or (is_linked and not fallback):

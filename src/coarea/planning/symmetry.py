@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from coarea.geometry.rank import involved_columns
 from coarea.geometry.sparse import matrices
 from coarea.mcmc.symmetries import Symmetries
 from coarea.planning.landscape import Landscape
@@ -22,7 +23,8 @@ def mirror_images(landscape: Landscape) -> Symmetries | None:
     """
     if len(np.setdiff1d(landscape.binding, landscape.linear)) < 2:
         return None
-    flips = [(x, np.unique(x[x >= 0])[:1]) for x in _slices(landscape)]
+    involved = involved_columns(landscape.survey.jacobians[:, landscape.binding])
+    flips = [(x, np.zeros(1, int)) for x in _slices(landscape) if involved[x == 0].any()]
     return _symmetric(landscape, flips, [], 1)
 
 

@@ -10,7 +10,7 @@ from coarea.mcmc.chain import Chunk, State
 from coarea.mcmc.loosening import TAIL, Excursions, Loosened, Path
 from coarea.mcmc.metric import estimate_metric
 from coarea.mcmc.moves import Moves
-from coarea.planning.pilots import USUAL_RUN, Budget, Pilots, stacked
+from coarea.planning.pilots import USUAL_RUN, Pilots, stacked
 from coarea.planning.reduction import Reduction
 from coarea.planning.search import NEGLIGIBLE, Census
 
@@ -22,10 +22,11 @@ _MOST_SLOWDOWN, _PATIENCE = 30.0, 1e10
 
 
 def tune_loosening(
-    reduction: Reduction, census: Census, seed: np.random.SeedSequence, budget: Budget
+    reduction: Reduction, census: Census, seed: np.random.SeedSequence, tight_pilots: Pilots
 ) -> Excursions | None:
     """None if no pilot makes the round trip within the budget."""
     target, rng = reduction.target, np.random.default_rng(seed)
+    budget, halvings = tight_pilots.budget, tight_pilots.settings.max_halvings
     size = target.size + target.n_rows + 1
     if size > _MAX_SIZE or target.redundancy is not None or not budget.has_left():
         return None
@@ -38,7 +39,7 @@ def tune_loosening(
     states = stacked(np.pad(starts, [(0, 0), (0, size - target.size)]), StepSize.first())
     level_rounds, trips, tight, steps = 0, 0, 0, 0.0
     for _ in range(_MAX_ROUNDS):
-        pilots = Pilots(loosened, size, Moves(), seed.spawn(1)[0], budget)
+        pilots = Pilots(loosened, size, Moves(), seed.spawn(1)[0], budget, halvings)
         draws = pilots.follow(states, metric, Phase.METRIC, _ROUND)
         states, looseness = State.after(draws, np.full(_CHAINS, 20.0)), draws.positions[..., -1]
         excess = _log_excess(looseness)

@@ -53,6 +53,7 @@ def run(
     program, reduction, keeper = plan.model.program, plan.reduction, keeper or Keeper()
     target, rng = reduction.target, np.random.default_rng(seed.spawn(1)[0])
     settings = Settings.usual(target, target_accept, vectorize, max_treedepth)
+    settings = settings._replace(max_halvings=plan.max_halvings)
     draws.attrs = {
         "lifted": ", ".join(plan.lifted),
         "solver": target.solver,
