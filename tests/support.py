@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 from arviz_stats.base import array_stats
 
 import coarea
+from coarea.planning.stages import reduce, survey
 
 
 def assert_mean(draws, exact, *bugs):
@@ -22,6 +23,11 @@ def assert_mean(draws, exact, *bugs):
 def posterior(model, draws=5000, seed=1, **options):
     trace = coarea.sample(model, draws=draws, seed=seed, **options)
     return {name: array.values for name, array in trace.posterior.data_vars.items()}
+
+
+def reduced(model, method="auto"):
+    """The target and its starts, with no kernel compiled."""
+    return reduce(survey(model, np.random.default_rng(0)), method)
 
 
 def ess(draws):

@@ -4,8 +4,7 @@ import pytest
 from arviz_stats.base import array_stats
 
 from benchmarks import mici_problems, problems
-from coarea.planning.reduce import reduce
-from tests.support import ellipse, flat, posterior
+from tests.support import ellipse, flat, posterior, reduced
 
 
 def test_both_samplers_agree_on_the_ellipse():
@@ -26,7 +25,7 @@ def test_both_samplers_agree_on_the_ellipse():
 @pytest.mark.parametrize("name", problems.PROBLEMS)
 def test_the_benchmark_gives_both_the_same_problem(name):
     theirs = mici_problems.PROBLEMS[name]()
-    ours = reduce(problems.PROBLEMS[name](), "auto", np.random.default_rng(0)).target
+    ours = reduced(problems.PROBLEMS[name](), "auto").target
     rng = np.random.default_rng(0)
     q = theirs.start + 0.1 * rng.standard_normal(len(theirs.start))
     weights = rng.standard_normal((ours.n_rows, len(q)))

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import coarea
-from coarea.planning.reduce import reduce
-from tests.support import assert_mean, ellipse, normal, posterior
+from tests.support import assert_mean, ellipse, normal, posterior, reduced
 
 
 def second_moment(log_density, scale):
@@ -47,7 +46,7 @@ def test_the_limits_on_the_ellipse(term, limit):
 def test_the_soft_density_converges_at_second_order(measure, at_a_tenth, limit, ratio):
     def moment(scale):
         model = normal(x=(), y=()).constrain(ellipse, 1.0, scale=scale, measure=measure)
-        target = reduce(model, "penalty", np.random.default_rng(0)).target
+        target = reduced(model, "penalty").target
         return second_moment(lambda p: target.log_density(jnp.stack([p["x"], p["y"]])), scale)
 
     rigid = moment(1e-5)

@@ -10,9 +10,8 @@ from scipy import stats
 from coarea.mcmc.metric import Metric, estimate_metric
 from coarea.mcmc.randomness import uniform
 from coarea.mcmc.rattle import Outcome
-from coarea.planning.reduce import reduce
 from tests.mcmc.targets import SINE, PlainTarget, dense_metric, run_untuned
-from tests.support import assert_mean, ellipse, flat
+from tests.support import assert_mean, ellipse, flat, reduced
 
 
 @pytest.mark.parametrize(
@@ -21,7 +20,7 @@ from tests.support import assert_mean, ellipse, flat
 )
 def test_the_law_does_not_depend_on_a_dense_metric(measure, exact, bugs):
     model = flat(x=(), y=()).constrain(ellipse, 1.0, measure=measure)
-    target = reduce(model, "auto", np.random.default_rng(0)).target
+    target = reduced(model, "auto").target
     metric = dense_metric(np.array([[1.0, 2.0], [2.0, 16.0]]))
     q, _ = run_untuned(target, [3.0, 0.0], metric, 0.8, 50_000)
     assert_mean(q[..., 0] ** 2, exact, *bugs)

@@ -10,8 +10,7 @@ import pytest
 from numpyro import handlers
 
 import coarea
-from coarea.sampling import ridges
-from coarea.sampling.ridges import reductions
+from coarea.planning import stages
 from tests.support import assert_mean
 
 
@@ -21,7 +20,7 @@ def funnel(scale):
 
 
 def first_target(model, method="auto"):
-    return next(reductions(model, method, method, np.random.default_rng(0), None)).target
+    return coarea.prepare(model, seed=0, method=method).reduction.target
 
 
 def test_a_tight_observation_is_lifted_with_no_change_to_the_model():
@@ -79,7 +78,7 @@ def test_many_observations_are_lifted_only_if_nuts_is_slow():
 
 
 def test_an_ordinary_likelihood_is_not_even_restated(monkeypatch):
-    monkeypatch.setattr(ridges, "restated", None)
+    monkeypatch.setattr(stages, "restated", None)
     assert not first_target(coarea.from_numpyro(funnel, 3.0)).rank
 
 

@@ -112,7 +112,7 @@ def test_chains_that_disagree_name_the_parameter():
     model = coarea.from_log_density(
         lambda p: -0.5 * jnp.sum(p["a"] ** 2) - 50 * (p["b"] ** 2 - 1) ** 2, {"a": 30, "b": ()}
     )
-    text = warnings_of(model, init=[{"b": 1}, {"b": -1}], chains=2)
+    text = warnings_of(model, init=[{"b": 1}, {"b": -1}], chains=2, search=False)
     assert "R-hat is" in text
     assert "(ESS) is" in text
     assert text.count("'b'") == 2

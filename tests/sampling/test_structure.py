@@ -10,8 +10,7 @@ from scipy import stats
 
 import coarea
 from benchmarks import large_problems
-from coarea.planning.reduce import reduce
-from tests.support import assert_mean, flat, margins, normal
+from tests.support import assert_mean, flat, margins, normal, reduced
 
 # These short runs are judged on means over many elements, and not on the worst element.
 pytestmark = pytest.mark.filterwarnings("ignore:R-hat is 1.0", "ignore:The effective sample")
@@ -25,7 +24,7 @@ def sampled(model, solver, draws=500, **options):
 
 
 def solver_of(model, method="auto"):
-    return reduce(model, method, np.random.default_rng(0)).target.solver
+    return reduced(model, method).target.solver
 
 
 def ellipses(p, shift=0.0):

@@ -17,7 +17,7 @@ _NEGLIGIBLE = 10.0
 # Two groups along a coordinate hold this share of its variance between them. A normal has 0.64, a
 # uniform 0.75, and two normals that lie five sds apart 0.86.
 _BIMODAL = 0.8
-# At a lag of three draws. Chains with more give too few effective draws in a usual run.
+# At a lag of five draws. Chains with more give too few effective draws in a usual run.
 _SLOW = 0.4
 # Distances are taken to this many of a component's draws, which bounds their cost.
 _LANDMARKS = 64
@@ -106,7 +106,7 @@ def overlaps(
 
 def slow_coordinates(draws: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Which columns of a chain's draws it is slow to explore. One that is pinned is not."""
-    return (_autocorrelation(draws, 3)[0] > _SLOW) & (np.ptp(draws, axis=0) > 1e-6 * scale)
+    return (_autocorrelation(draws, 5)[0] > _SLOW) & (np.ptp(draws, axis=0) > 1e-6 * scale)
 
 
 def two_groups(draws: np.ndarray) -> np.ndarray | None:

@@ -22,9 +22,9 @@ _TRIAL, _MAX_TRIED = 60, 64
 _QUICK = 0.15
 
 
-def longer(pilots: Pilots, components: list[Component]) -> list[Component]:
+def longer(pilots: Pilots, components: list[Component], most: int = _CHARTED[1]) -> list[Component]:
     """The components, with enough new draws to fit charts to."""
-    count = int(np.clip(pilots.budget.iterations / 4 / len(components), *_CHARTED))
+    count = int(np.clip(pilots.budget.iterations / 4 / len(components), _CHARTED[0], most))
     return [
         old._replace(positions=np.vstack(new.positions), log_densities=new.stat("lp").ravel())
         for old, new in zip(components, pilots.draw(components, 4, count // 4), strict=True)
@@ -49,12 +49,13 @@ def bottleneck(pilots: Pilots, search: Search, census: Census) -> Component | No
 
     if not (pilots.dimension and would_help(component)):
         return None
-    (component,) = longer(pilots, [component])
-    return component if would_help(component) else None
+    # A leader's few draws are only a hint, and jumps take a second compilation.
+    (component,) = longer(pilots, [component], 640)
+    return longer(pilots, [component])[0] if would_help(component) else None
 
 
 def cross(pilots: Pilots, components: list[Component]) -> tuple[bool, bool]:
-    """Whether chains from all components lead into one, and whether they forget their start soon."""
+    """Whether chains from all components lead into one, and whether they soon forget which."""
     components = components[:_MAX_TRIED]
     chains = max(8 // len(components), 1)
     chunks = pilots.draw(components, chains, _TRIAL)

@@ -55,22 +55,6 @@ class Landscape:
         """The rows that are provably linear in the coordinates."""
         return self.density.rows_where(list(map(self.density.is_linear, self.density.constraints)))
 
-    @cached_property
-    def work(self) -> float:
-        """About how many numbers a step computes, at some 3 ns each."""
-        density, rows = self.density, len(self.binding)
-        quantities = sum(
-            x.work for x in (density.traced_values, *(c.quantity for c in density.constraints))
-        )
-        is_curved = not np.isin(self.binding, self.linear).all()
-        passes = (
-            10 + (3 if self.probe.is_sparse else min(rows, self.probe.size)) if is_curved else 1
-        )
-        solving = self.probe.entries * (1 if self.probe.is_sparse else rows / 8) * is_curved
-        return (
-            200 + density.traced_terms.work + passes * quantities + solving + 10 * self.probe.size
-        )
-
     def varying_rows(self, by_constraint: list[bool]) -> np.ndarray:
         rows = self.density.rows_where(by_constraint)
         return rows[self.survey.varies[rows]]

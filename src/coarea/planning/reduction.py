@@ -56,6 +56,19 @@ class Reduction:
         scale = landscape.penalised(self.starts.scale, self.starts.points, penalties)
         return np.append(scale, np.ones(len(lifted)))
 
+    @cached_property
+    def work(self) -> float:
+        """About how many numbers a step computes, at some 3 ns each."""
+        target, probe = self.target, self.starts.landscape.probe
+        parts = target.density.traced_values, *(c.quantity for c in target.density.constraints)
+        passes, solving = 1, 0.0
+        if not target.is_flat:
+            # Ten residuals for the projections, and the Jacobian with its derivative.
+            passes = 10 + (3 if probe.is_sparse else min(target.n_rows, probe.size))
+            solving = probe.entries * (1 if probe.is_sparse else target.n_rows / 8)
+        quantities = passes * sum(x.work for x in parts)
+        return 200 + 10 * target.size + target.density.traced_terms.work + quantities + solving
+
     @property
     def is_isolated(self) -> bool:
         """Whether the rigid rows, and soft ones too tight to be told from those, pin all."""

@@ -26,8 +26,8 @@ NEGLIGIBLE, UNPLACED = -1, -2
 _ROUNDS, _JUDGED = (12, 24, 48, 48, 48), 0.6
 # This reaches the first window that is long enough for a metric with directions.
 _WARMUP = 100
-# The leader's draws and the followers each get about 3 ms of work, within these counts.
-_DRAWS, _FOLLOWERS, _ROUTINE_WORK = (48, 480), (16, 64), 1e6
+# The leader's draws and the followers each get about 5 ms of work, within these counts.
+_DRAWS, _FOLLOWERS, _ROUTINE_WORK = (48, 160), (12, 32), 2e5
 # The orientation of up to this many equations tells nested components apart, at a Jacobian a draw.
 _MAX_ORIENTED = 8
 
@@ -60,10 +60,9 @@ class Search:
         lines = ridges(reduction.starts) if may_drift else np.zeros((0, size))
         basis = np.linalg.qr((lines / scale).T)[0]
         self._drift = basis / scale[:, None], basis.T * scale
-        # A trajectory of a small model takes about 8 steps.
-        iterations = _ROUTINE_WORK / self._landscape.work
+        iterations = _ROUTINE_WORK / reduction.work
         self._draws = int(np.clip(iterations, *_DRAWS))
-        self._followers = int(np.clip(iterations / 8, *_FOLLOWERS))
+        self._followers = int(np.clip(iterations / 12, *_FOLLOWERS))
 
     def first_starts(self) -> np.ndarray:
         """Those from `init`, and then an even share of the others."""

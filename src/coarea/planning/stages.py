@@ -149,7 +149,7 @@ def explore(
 ) -> Exploration | None:
     """Run a pilot from each of the first starts. None if there is to be no search."""
     landscape, target = reduction.starts.landscape, reduction.target
-    budget = Budget(options.iterations, landscape.work, options.report)
+    budget = Budget(options.iterations, reduction.work, options.report)
     if not options.search or budget.iterations < _LEAST_ITERATIONS:
         return None
     search = Search(reduction, options.may_drift or options.allow_improper)

@@ -55,7 +55,7 @@ def tune_loosening(
         metric = estimate_metric(metric, pooled.positions, pooled.accelerations)
     if not trips:
         return None
-    work, usual = reduction.starts.landscape.work, census.components[0].steps + 1
+    work, usual = reduction.work, census.components[0].steps + 1
     affordable = max(_MOST_SLOWDOWN * usual, _PATIENCE / (USUAL_RUN * work)) * tight / steps
     # With half a round trip for each draw, about one draw in three is effective.
     returns = int(np.ceil(min(0.5 * tight / trips, affordable)))

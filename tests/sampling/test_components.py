@@ -8,9 +8,6 @@ from scipy import stats
 
 import coarea
 from benchmarks.problems import PROBLEMS
-from coarea.mcmc.chain import Settings
-from coarea.planning.reduce import reduce
-from coarea.sampling.pieces import Pieces
 from tests.support import assert_mean, flat, independent, normal, posterior
 
 
@@ -131,20 +128,21 @@ def test_roots_decades_apart_with_no_prior():
     assert_mean(x > 10, 0.5, 0.0)
 
 
-def test_too_many_pieces_are_refused():
-    with pytest.raises(coarea.ModelError, match=r"'signs' has at least \d+ pieces"):
-        coarea.sample(flat(x=10).constrain(lambda p: p["x"] ** 2, 1.0, name="signs"), seed=1)
+def test_a_thousand_mirror_images_need_no_list():
+    model = independent(x=dist.Normal(0.3).expand((10,))).constrain(lambda p: p["x"] ** 2, 1.0)
+    x = one_chain(model, 2000)["x"]
+    assert_mean((x > 0).mean(axis=2), 1 / (1 + np.exp(-0.6)), 0.5)
 
 
-def test_pieces_that_no_move_links_are_refused():
+def test_shells_that_no_jump_links_are_weighted_by_loosening():
     model = flat(x=40).constrain(lambda p: (p["x"] @ p["x"] - 40) * (p["x"] @ p["x"] - 44))
-    with pytest.raises(coarea.ModelError, match="2 pieces, and no move between them"):
-        coarea.sample(model, seed=1)
+    trace = coarea.sample(model, seed=1)
+    assert trace.attrs["moves"] == "loosening"
+    is_outer = (trace.posterior["x"].values ** 2).sum(axis=-1) > 42
+    assert_mean(is_outer, 1 / (1 + (40 / 44) ** 19), 0.5, 1.0)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_a_connected_set_gets_no_jumps(name):
+def test_a_connected_set_is_one_component(name):
     for seed in range(3):
-        reduction = reduce(PROBLEMS[name](), "auto", np.random.default_rng(seed))
-        atlas, _ = Pieces(reduction, np.random.SeedSequence(seed)).prepare(Settings(0.9, 8), 4)
-        assert atlas is None
+        assert len(coarea.prepare(PROBLEMS[name](), seed=seed).components) == 1
