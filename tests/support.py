@@ -25,9 +25,9 @@ def posterior(model, draws=5000, seed=1, **options):
     return {name: array.values for name, array in trace.posterior.data_vars.items()}
 
 
-def reduced(model, method="auto"):
+def reduced(model, method="auto", seed=0):
     """The target and its starts, with no kernel compiled."""
-    return reduce(survey(model, np.random.default_rng(0)), method)
+    return reduce(survey(model, np.random.default_rng(seed)), method)
 
 
 def ess(draws):

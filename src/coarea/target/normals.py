@@ -9,6 +9,7 @@ import numpy as np
 
 from coarea.errors import ModelError
 from coarea.model.constraint import Constraint, state_constraint
+from coarea.model.edits import without_terms
 from coarea.model.linearity import is_affine
 from coarea.model.problem import Problem
 from coarea.model.program import Program, likelihood_name
@@ -50,12 +51,11 @@ def restated(model: Problem, terms: list[NormalTerm]) -> Problem:
     """The same law, with a constraint in place of each of these terms."""
     names = {term.name for term in terms}
     run = model.program.run.select(
-        lambda run: run._replace(
+        lambda run: without_terms(run, names)._replace(
             values=run.values
             | {x.gap_name: run.normals[x.name][0] for x in terms}
             | {likelihood_name(x.name): run.terms[x.name] for x in terms}
             | {x.scale_name: run.normals[x.name][1] for x in terms if x.has_free_scale},
-            terms={name: term for name, term in run.terms.items() if name not in names},
         )
     )
     program = replace(model.program, run=run)
