@@ -23,10 +23,11 @@ def run(call, name):
 
 def search_seconds(name):
     """Of the search for pieces alone, and of the compiled `sample` call that includes it."""
+    from coarea.sampling.pieces import Pieces
+
     import coarea
     from benchmarks.problems import PROBLEMS
     from coarea.sampling import run
-    from coarea.sampling.pieces import Pieces
 
     searches, totals = [], []
 

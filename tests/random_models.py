@@ -71,7 +71,8 @@ class RandomModel(NamedTuple):
         """The last rows are the further parameters, as the sums that the constraints see."""
         draw = {
             "real": lambda a, b, d: (
-                (rng.normal(0, 1, count) + d * (rng.random(count) < 0.35)) / (1 + d / 4) + (a - b) / 3
+                (rng.normal(0, 1, count) + d * (rng.random(count) < 0.35)) / (1 + d / 4)
+                + (a - b) / 3
             ),
             "positive": lambda a, b, _: rng.gamma(a, 1 / b, count),
             "interval": lambda a, b, _: rng.beta(a, b, count),
@@ -86,7 +87,9 @@ class RandomModel(NamedTuple):
         x, sums = [*x[:size], 1.0], x[size:]
         for row, factors, added in zip(self.coefficients, self.factors, sums, strict=True):
             a, b, c, d = (w * x[i] * x[j] * x[k] for w, (i, j, k) in zip(row, factors, strict=True))
-            rows.append(added + (xp.maximum(a, b) + abs(c) + d if self.has_corners else a + b + c + d))
+            rows.append(
+                added + (xp.maximum(a, b) + abs(c) + d if self.has_corners else a + b + c + d)
+            )
         return rows
 
     def model(self, values):
@@ -193,7 +196,9 @@ def judge(seed):
     if (score := disagreement(draws, *shells)) > 4:
         # Near the edge of the quantity's range the shell is biased: a far thinner one decides.
         score = disagreement(draws, *thin_shell(problem, np.random.default_rng([seed, 1]), 60)[1:])
-    notes = f"{score:.1f} errors; moves: {trace.attrs['moves'] or None}; " + "; ".join(str(w.message)[:60] for w in caught)
+    notes = f"{score:.1f} errors; moves: {trace.attrs['moves'] or None}; " + "; ".join(
+        str(w.message)[:60] for w in caught
+    )
     return "warned" if caught else "right" if score < 4 else "wrong", notes
 
 

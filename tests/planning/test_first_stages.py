@@ -14,7 +14,9 @@ from tests.support import flat, independent, normal, reduced
 
 
 def two_normals(centres, sds):
-    return coarea.from_log_density(lambda p: -0.5 * jnp.sum(((p["x"] - centres) / sds) ** 2), {"x": 2})
+    return coarea.from_log_density(
+        lambda p: -0.5 * jnp.sum(((p["x"] - centres) / sds) ** 2), {"x": 2}
+    )
 
 
 @given(st.lists(st.integers(-40, 40), min_size=2, max_size=2), st.integers(0, 12))
@@ -109,7 +111,9 @@ def test_a_plan_says_how_each_constraint_is_treated():
     model = model.constrain(lambda p: p["x"].sum(), name="total")
     model = model.constrain(lambda p: p["x"] @ p["x"], 4.0, scale=1e-4, name="norm")
     model = model.constrain(lambda p: p["x"][0] ** 3, scale=50.0, name="cube")
-    lines = dict(x.strip().split(" ", 1) for x in str(coarea.prepare(model, search=False)).split("\n")[1:])
+    lines = dict(
+        x.strip().split(" ", 1) for x in str(coarea.prepare(model, search=False)).split("\n")[1:]
+    )
     assert "as it is linear" in lines["total"]
     assert "lifted, as" in lines["norm"]
     assert "a penalty, as" in lines["cube"]

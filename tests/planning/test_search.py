@@ -19,7 +19,8 @@ def mixture(means, sds, weights=(0.25, 0.75)):
 
 
 @pytest.mark.parametrize(
-    ("means", "sds"), [((0, 7), (0.4, 0.6)), ((-1, 30), (1, 1)), ((0, 5), (1, 1)), ((0, 9), (1, 0.03))]
+    ("means", "sds"),
+    [((0, 7), (0.4, 0.6)), ((-1, 30), (1, 1)), ((0, 5), (1, 1)), ((0, 9), (1, 0.03))],
 )
 def test_two_modes_of_a_density(means, sds):
     cut = (means[0] * sds[1] + means[1] * sds[0]) / sum(sds)
@@ -65,7 +66,9 @@ def test_a_constraint_that_may_be_an_outlier(value):
     x = np.linspace(-7, 12, 400_001)
     weights = stats.norm.pdf(x) * stats.t.pdf((x - value) / 0.02, 3)
     for seed in range(2):
-        assert_mean(posterior(model, 3000, seed)["x"], np.average(x, weights=weights), 0.0, value + 1)
+        assert_mean(
+            posterior(model, 3000, seed)["x"], np.average(x, weights=weights), 0.0, value + 1
+        )
 
 
 def test_the_least_and_the_greatest_of_unlike_values():
@@ -91,7 +94,9 @@ def test_loosening_weights_components_that_are_too_many_to_list():
 
 def test_loosening_keeps_the_fixman_term_and_unequal_weights(monkeypatch):
     monkeypatch.setattr(stages, "can_chart", lambda *_: False)
-    model = independent(x=dist.Normal(0.5), y=dist.Normal()).constrain(lambda p: p["x"] * p["y"], 1.0)
+    model = independent(x=dist.Normal(0.5), y=dist.Normal()).constrain(
+        lambda p: p["x"] * p["y"], 1.0
+    )
     trace = coarea.sample(model, draws=6000, seed=1)
     assert trace.attrs["moves"] == "loosening"
     assert_mean(trace.posterior["x"] > 0, 0.7502863, 0.5)
@@ -124,7 +129,9 @@ def test_a_tree_depth_that_binds_is_reported():
 def test_trajectories_may_be_longer_than_usual():
     options = {"draws": 20, "warmup": 0, "chains": 1, "search": False, "allow_improper": True}
     model = coarea.from_log_density(lambda p: 0.0, {"x": ()})
-    assert (coarea.sample(model, seed=1, max_treedepth=12, **options).sample_stats["n_steps"] == 4095).all()
+    assert (
+        coarea.sample(model, seed=1, max_treedepth=12, **options).sample_stats["n_steps"] == 4095
+    ).all()
 
 
 def test_reweighting_does_not_lose_a_component_that_the_trace_missed():
@@ -141,7 +148,11 @@ def test_reweighting_does_not_lose_a_component_that_the_trace_missed():
 
 def test_a_free_energy_weights_wells_that_its_quantity_does_not_show():
     def log_density(p):
-        return 0.8 * p["x"] * p["y"] - 14 * (p["y"] ** 2 - 1) ** 2 - (p["x"] ** 2 + p["z"] @ p["z"]) / 2
+        return (
+            0.8 * p["x"] * p["y"]
+            - 14 * (p["y"] ** 2 - 1) ** 2
+            - (p["x"] ** 2 + p["z"] @ p["z"]) / 2
+        )
 
     model = coarea.from_log_density(log_density, {"x": (), "y": (), "z": 15})
     grid, y = np.linspace(-2, 2, 5), np.linspace(-2, 2, 2001)[:, None]

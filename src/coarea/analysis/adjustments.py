@@ -78,7 +78,7 @@ def _spare(x: Any, key: Any) -> Any:
         return key(x)
     try:
         np.empty(x.shape, bool)[key] if isinstance(x, Array) else x[key]  # JAX would clamp it.
-    except (IndexError, KeyError):
+    except IndexError, KeyError:
         raise ModelError(f"`auxiliary` has {key!r}, which is not an index or key of x.") from None
     return x[key]
 

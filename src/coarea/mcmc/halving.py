@@ -5,7 +5,7 @@ k, or the step is irreversible: so every coarser division is tried from the far 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from coarea.mcmc.target import Point
 # A division works if the energy stays within a band of this width.
 ENERGY_BAND = 3.0
 
-Tree = TypeVar("Tree")
 Advance = Callable[[Array, Point], tuple[Point, Array]]
 
 
@@ -37,7 +36,7 @@ class _Trial(NamedTuple):
     done: Array
 
 
-def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+def select[Tree](condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: lax.select(condition, a, b), chosen, otherwise)
 
 

@@ -51,7 +51,7 @@ def finite_array(numbers: Any, what: str) -> np.ndarray:
         if np.iscomplexobj(numbers) or np.asarray(numbers).dtype.kind in "US":
             raise TypeError
         array = np.ma.filled(np.ma.array(numbers, dtype=np.float64, copy=True), np.nan)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ModelError(f"{what} must be a real number or an array, not {numbers!r}.") from None
     if not np.isfinite(array).all():
         cause = "NaN" if np.isnan(array).any() else "infinite"

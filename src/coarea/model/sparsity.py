@@ -34,7 +34,7 @@ _REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "re
 _REDUCTIONS |= {"reduce_prod", "reduce_sum"}
 _ALONG_AN_AXIS = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort"}
 
-Pattern: TypeAlias = sparse.csr_array
+type Pattern = sparse.csr_array
 """Stands for an array that varies: a row for each element, and a column for each input."""
 
 

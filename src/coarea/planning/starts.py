@@ -37,7 +37,7 @@ class Starts:
         return ModelError(
             f"The equations of {', '.join(map(repr, dict.fromkeys(names)))} are so nearly "
             "dependent that rounding would decide their level set, as for high differences of a "
-            "long series. Write the solutions in a basis by hand, or give the constraint a `scale`.",
+            "long series. Write the solutions in a basis by hand, or give them a `scale`.",
             names,
         )
 

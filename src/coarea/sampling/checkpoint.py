@@ -225,7 +225,7 @@ def _read_state(
         header = json.loads(str(arrays.pop("header")))
         if (version := header["format"]) == FORMAT:
             differences = [x for x in identity if identity[x] != header["identity"][x]]
-    except (BadZipFile, EOFError, KeyError, TypeError, ValueError, NotImplementedError):
+    except BadZipFile, EOFError, KeyError, TypeError, ValueError, NotImplementedError:
         raise _refusal(folder, f"is damaged, or is not coarea's: {_STATE} cannot be read") from None
     if version != FORMAT:
         raise _refusal(folder, f"has format {version}, and this coarea reads format {FORMAT}")

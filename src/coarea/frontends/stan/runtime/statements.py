@@ -72,7 +72,7 @@ class Machine(Evaluator):
         """Give any fault its file and line."""
         try:
             yield
-        except (CoareaError, RaggedError, RecursionError):
+        except CoareaError, RaggedError, RecursionError:
             raise
         except Exception as error:
             cause = str(error)
