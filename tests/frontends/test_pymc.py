@@ -1,6 +1,5 @@
 import sys
 
-import arviz
 import jax
 import numpy as np
 import pymc as pm
@@ -74,9 +73,8 @@ def test_new_data_compiles_nothing_and_leaves_the_old_model_alone(fitted):
 @pytest.mark.filterwarnings("ignore:The effect of Potentials")
 def test_pymc_predicts_from_the_trace(fitted):
     source, _, trace = fitted
-    draws = arviz.from_datatree(trace) if pm.__version__.startswith("5.") else trace
     predicted = pm.sample_posterior_predictive(
-        draws, source, random_seed=1, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
+        trace, source, random_seed=1, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
     )
     misses = predicted.posterior_predictive["y"] - trace.posterior["level"]
     assert misses.dims == ("chain", "draw", "region")

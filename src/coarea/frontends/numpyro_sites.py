@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 from jax import Array
 from numpyro import handlers
 from numpyro.distributions import (
@@ -22,9 +21,6 @@ from coarea.errors import ModelError
 from coarea.model.labels import axes
 
 Site = dict[str, Any]
-
-# Until 0.23, a reverse scan stacked its sites by position, but counted its steps by iteration.
-_STACKS_BY_POSITION = tuple(map(int, numpyro.__version__.split(".")[:2])) < (0, 23)
 
 
 class Prepare(Messenger):
@@ -64,20 +60,13 @@ class Substitute(handlers.substitute):
 
     def __init__(self, fn: Callable[..., Any], value_at: Callable[[Site, Any], Array]) -> None:
         super().__init__(fn, substitute_fn=self._value)
-        self._value_at, self._is_flipped = value_at, False
-
-    def process_message(self, site: Site) -> None:
-        if site["type"] == "control_flow":
-            is_scan = site["fn"].__name__ == "scan_wrapper"
-            self._is_flipped = _STACKS_BY_POSITION and is_scan and site["args"][4]
-        super().process_message(site)
+        self._value_at = value_at
 
     def _value(self, site: Site) -> Array | None:
         def pick(array: Array, ndim: int) -> Array:
             if jnp.ndim(array) <= ndim:
                 return array
-            step = site["infer"]["_scan_current_index"]
-            return jnp.asarray(array)[-1 - step if self._is_flipped else step]
+            return jnp.asarray(array)[site["infer"]["_scan_current_index"]]
 
         if site["type"] != "sample" or site["is_observed"]:
             return None

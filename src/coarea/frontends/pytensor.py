@@ -15,6 +15,7 @@ from pytensor.link.jax.dispatch import jax_funcify
 from pytensor.tensor.random.type import RandomType
 
 from coarea.errors import ModelError
+from coarea.frontends import pytensor_functions  # noqa: F401  It registers JAX forms.
 from coarea.frontends.pytensor_rewrites import prepare_for_jax
 
 

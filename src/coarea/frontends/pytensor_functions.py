@@ -12,7 +12,6 @@ import pytensor.tensor as pt
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
-from pymc.distributions import multivariate
 from pymc.distributions.dist_math import SplineWrapper
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
@@ -38,22 +37,6 @@ class JaxCall(Op):
 
     def perform(self, *_: Any) -> None:
         raise NotImplementedError
-
-
-def log_i0(x: Array) -> Array:
-    """The log of a Bessel function that itself overflows beyond 700."""
-    x = jnp.asarray(x, float)
-    return jnp.log(special.i0e(x)) + jnp.abs(x)
-
-
-def _erfcx(x: Array) -> Array:
-    """exp(x²) erfc(x), by its asymptotic series where the two factors would leave the floats."""
-    is_far = x > 20
-    near, far = jnp.where(is_far, 0.0, x), jnp.where(is_far, x, 20.0)
-    series = jnp.ones_like(far)
-    for odd in range(15, 0, -2):
-        series = 1 - series * odd / (2 * far**2)
-    return jnp.where(is_far, series / (far * np.sqrt(np.pi)), jnp.exp(near**2) * special.erfc(near))
 
 
 def _log1mexp(x: Array) -> Array:
@@ -104,12 +87,3 @@ def _incomplete_beta(op: Any, **_: Any) -> Callable[..., Any]:
 # PyTensor hashes a function, which NumPyro's transforms do not allow, but their methods do.
 jax_funcify.register(JaxCall, lambda op, **_: op.function.__call__)
 jax_funcify.register(ps.Log1mexp, lambda op, **_: _log1mexp)
-# PyTensor 2 looks for these in TensorFlow Probability.
-jax_funcify.register(ps.Erfcx, lambda op, **_: _erfcx)
-jax_funcify.register(ps.Erfcinv, lambda op, **_: lambda x: -special.ndtri(x / 2) / np.sqrt(2))
-
-if hasattr(multivariate, "PosDefMatrix"):  # PyMC 5 does this in a module that alters XLA's flags.
-
-    @jax_funcify.register(multivariate.PosDefMatrix)
-    def _is_positive_definite(op: Any, **_: Any) -> Callable[..., Any]:
-        return lambda matrix: jnp.isfinite(jnp.linalg.cholesky(matrix)).all(axis=(-2, -1))

@@ -19,7 +19,6 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
 
 from coarea.errors import ModelError
-from coarea.frontends.pytensor_functions import JaxCall, log_i0
 
 # Functions that a `switch` commonly keeps from where their derivatives are not finite.
 _FRAGILE = (
@@ -31,7 +30,7 @@ _FRAGILE = (
 def prepare_for_jax(graph: FunctionGraph) -> None:
     """Optimise the graph in place."""
     _resolve_checks(graph)
-    in2out(_drop_bounds_of_sigmoid, _log_of_i0).rewrite(graph)
+    in2out(_drop_bounds_of_sigmoid).rewrite(graph)
     JAX.excluding("fusion").optimizer.rewrite(graph)
     in2out(_drop_assertion, _share_softplus).rewrite(graph)
     _shield_branches(graph)
@@ -49,11 +48,8 @@ def _in_inner_graphs(rewrite: Callable[[FunctionGraph], None], graph: FunctionGr
         op: Any = node.op
         if not isinstance(node.op, Scan | OpFromGraph):
             continue
-        if hasattr(op, "clone_with_inner_graph"):  # PyTensor 3, whose inner graphs are immutable.
-            rewrite(inner := op.fgraph.unfreeze())
-            op = op.clone_with_inner_graph(inner)
-        else:
-            rewrite((op := op.clone()).fgraph)
+        rewrite(inner := op.fgraph.unfreeze())
+        op = op.clone_with_inner_graph(inner)
         again = Apply(op, node.inputs, [x.clone() for x in node.outputs])
         graph.replace_all(list(zip(node.outputs, again.outputs, strict=True)))
 
@@ -133,12 +129,3 @@ def _share_softplus(_: Any, node: Any) -> list[Any]:
     return [
         (pt.switch(inner > 0, *((0, x) if is_negated else (x, 0))) + tail).astype(node.out.dtype)
     ]
-
-
-@node_rewriter([pt.log])
-def _log_of_i0(_: Any, node: Any) -> list[Any] | None:
-    """PyMC 5 writes the normaliser of a von Mises density so."""
-    (x,) = node.inputs
-    if not isinstance(_scalar_op(x), ps.I0):
-        return None
-    return [pt.cast(JaxCall(log_i0)(x.owner.inputs[0]), node.out.dtype)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from lark import Tree
 
 from coarea.frontends.stan.language.syntax import Node, parts, root_name, summands
 from coarea.frontends.stan.library import accuracy, builtin, cumulative, operators
@@ -49,7 +50,7 @@ def increment(machine: "Machine", expression: Node, lanes: Lanes, is_jacobian: b
         for (sign, _), value in zip(others[1:], values[1:], strict=True):
             total = operators.INFIX["+" if sign > 0 else "-"](total, value)
         role: Role = "jacobian" if is_jacobian else "target"
-        rest = Node("summands", [x for _, x in others])
+        rest = Tree("summands", [x for _, x in others])
         _enter(machine, expression, role, total.real(), lanes, saw_data=saw_data, written=rest)
 
 

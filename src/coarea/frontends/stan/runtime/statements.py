@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from lark import Tree
 
 from coarea.errors import CoareaError, ModelError
 from coarea.frontends.stan import types
@@ -240,8 +241,8 @@ class Machine(Evaluator):
         if items.axes == "rc":
             items = self.call("to_vector", [container], lanes)
         # No Stan name has a space in it.
-        item = Node("indexed", [Node("variable", ["all items"]), Node("variable", ["item number"])])
-        binding = Node("item", [str(name), item, body], body.meta)
+        item = Tree("indexed", [Tree("variable", ["all items"]), Tree("variable", ["item number"])])
+        binding = Tree("item", [str(name), item, body], body.meta)
         with self.scoped():
             self.define("all items", items, lanes, self.saw_data)
             Loop(self, "item number", constant(1), constant(items.shape[0]), binding, lanes).run()
