@@ -1,6 +1,6 @@
 """Bijectors whose values stay inside their bounds, and are marked with their exact distances.
 
-They have NumPyro's coordinates. `distances.py` says what the marks are for.
+They have NumPyro's coordinates. `logarithms.py` says what the marks are for.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import StickBreakingTransform, Transform
 
-from coarea.frontends.distances import SMALLEST, mark_above, mark_below
+from coarea.frontends.distances import SMALLEST, log_shares
+from coarea.frontends.logarithms import mark_between, mark_beyond, mark_share
 
 _EPSILON = float(np.finfo(float).eps)
 
@@ -27,10 +28,7 @@ class HalfLine(Transform):
     domain = codomain = constraints.real  # Only their event dimension is ever read.
 
     def __call__(self, x: Any) -> Array:
-        distance = _at_least(jnp.exp(x), _margin(self.bound))
-        if self.sign > 0:
-            return mark_above(self.bound + distance, self.bound, x)
-        return mark_below(self.bound - distance, self.bound, x)
+        return mark_beyond(_beyond(self.bound, self.sign, x), self.bound, self.sign, x)
 
     def _inverse(self, y: Any) -> Array:
         return jnp.log(self.sign * (y - self.bound))
@@ -48,35 +46,31 @@ class Interval(Transform):
     domain = codomain = constraints.real
 
     def __call__(self, x: Any) -> Array:
-        lower, upper, width = self.lower, self.upper, self.upper - self.lower
-        above = _at_least(width * jax.nn.sigmoid(x), _margin(lower))
-        most = width - _margin(abs(lower) + abs(upper))
-        value = lower + jnp.where(above > most, most, above)
-        log_above, log_below = (jnp.log(width) + part for part in _log_shares(x))
-        return mark_below(mark_above(value, lower, log_above), upper, log_below)
+        return mark_between(_between(self.lower, self.upper, x), self.lower, self.upper, x)
 
     def _inverse(self, y: Any) -> Array:
         return jnp.log((y - self.lower) / (self.upper - y))
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
-        return jnp.log(self.upper - self.lower) + sum(_log_shares(x))
+        return jnp.log(self.upper - self.lower) + sum(log_shares(x))
 
 
 class Simplex(StickBreakingTransform):
     """Breaks the stick in logarithms, where what is left of it cannot round to nothing."""
 
     def __call__(self, x: Any) -> Array:
-        return HalfLine(0.0)(self._logs(x))
+        return shares(self.logs(x))
 
     def _inverse(self, y: Any) -> Array:
         left = jnp.cumsum(y[..., ::-1], axis=-1)[..., -2::-1]
         return jnp.log(y[..., :-1] / left) + self._offsets(left)
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
-        return self._logs(x).sum(axis=-1)
+        return self.logs(x).sum(axis=-1)
 
-    def _logs(self, x: Any) -> Array:
-        taken, spared = _log_shares(x - self._offsets(x))
+    @classmethod
+    def logs(cls, x: Any) -> Array:
+        taken, spared = log_shares(x - cls._offsets(x))
         zero = jnp.zeros((*x.shape[:-1], 1))
         left = jnp.concatenate([zero, jnp.cumsum(spared, axis=-1)], axis=-1)
         return left + jnp.concatenate([taken, zero], axis=-1)
@@ -86,12 +80,20 @@ class Simplex(StickBreakingTransform):
         return np.log(np.arange(x.shape[-1], 0, -1.0))
 
 
-def _log_shares(x: Array) -> tuple[Array, Array]:
-    """log expit(x) and log expit(-x), from one exponential."""
-    is_positive = x > 0
-    positive, negative = jnp.where(is_positive, x, 0.0), jnp.where(is_positive, 0.0, x)
-    tail = jnp.log1p(jnp.exp(negative - positive))
-    return negative - tail, -positive - tail
+def shares(logs: Array) -> Array:
+    """The elements of a simplex, from their logs."""
+    return mark_share(_beyond(0.0, 1.0, logs), logs)
+
+
+def _beyond(bound: Any, sign: float, log: Array) -> Array:
+    return bound + sign * _at_least(jnp.exp(log), _margin(bound))
+
+
+def _between(lower: Any, upper: Any, logit: Array) -> Array:
+    width = upper - lower
+    above = _at_least(width * jax.nn.sigmoid(logit), _margin(lower))
+    most = width - _margin(abs(lower) + abs(upper))
+    return lower + jnp.where(above > most, most, above)
 
 
 def _margin(bound: Any) -> Any:

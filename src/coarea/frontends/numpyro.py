@@ -169,10 +169,9 @@ class _Source:
         return {name: self._bijector(sites[name]).inv(value) for name, value in values.items()}
 
     def _placeholder(self, site: Site, _: Any) -> Array:
-        name, support = site["name"], site["fn"].support
         if not _is_one(numpyro.get_mask()):
-            self.weighted.add(name)
-        return bijector(name, support)(jnp.ones(declare(name, support, shape_of(site)).free_shape))
+            self.weighted.add(site["name"])
+        return jnp.ones(shape_of(site))
 
     def _support(self, site: Site) -> constraints.Constraint:
         return constraints.circular if site["name"] in self._angles else site["fn"].support

@@ -11,7 +11,7 @@ from jax import Array
 from pymc.logprob import transforms
 from pytensor.graph.basic import Variable
 
-from coarea.frontends.bijectors import HalfLine, Interval
+from coarea.frontends.bijectors import HalfLine, Interval, shares
 from coarea.frontends.pytensor_functions import JaxCall
 
 Bijector = Callable[[Array], Array]
@@ -50,7 +50,7 @@ def _number(bound: Any) -> float | None:
 
 def _simplex(x: Array) -> Array:
     logits = jnp.concatenate([x, -x.sum(axis=-1, keepdims=True)], axis=-1)
-    return HalfLine(0.0)(jax.nn.log_softmax(logits))
+    return shares(jax.nn.log_softmax(logits))
 
 
 class _Marking(transforms.Transform):
@@ -68,6 +68,6 @@ class _Marking(transforms.Transform):
         if isinstance(bijector := self._op.function, Interval):  # It shares the value's logs.
             return JaxCall(lambda x: bijector.log_abs_det_jacobian(x, None))(value)
         if bijector is _simplex:  # PyMC's own overflows.
-            shares = self.backward(value)
-            return pt.log(shares.shape[-1]) + pt.log(shares).sum(axis=-1)
+            simplex = self.backward(value)
+            return pt.log(simplex.shape[-1]) + pt.log(simplex).sum(axis=-1)
         return self._transform.log_jac_det(value, *inputs)

@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import (
 from coarea.errors import ModelError
 from coarea.frontends.angles import Direction, declare_angle, length_terms
 from coarea.frontends.bijectors import HalfLine, Interval, Simplex
-from coarea.frontends.distances import with_exact_logs
+from coarea.frontends.logarithms import with_exact_logs
 from coarea.model.indices import check_indices
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.traced import Traced, trace
@@ -62,10 +62,10 @@ def trace_model(
         evaluation = run(free)
         return evaluation._replace(terms=evaluation.terms | length_terms(layout, free))
 
-    has_bounds = any(parameter.bounded for parameter in layout)
-    traced = trace(with_exact_logs(whole) if has_bounds else whole, layout.types, what)
+    traced = trace(whole, layout.types, what)
     check_indices(traced, what, may_drop=may_drop)
-    return traced.select(lambda evaluation: evaluation) if has_bounds else traced
+    has_bounds = any(parameter.bounded for parameter in layout)
+    return with_exact_logs(traced, layout.types, what) if has_bounds else traced
 
 
 def _marking_bijector(support: constraints.Constraint) -> Transform | None:

@@ -181,7 +181,7 @@ class Call:
         return np.concatenate([np.zeros(0), *(x.ravel() for x in turned)])
 
     def along_domain(self, point, slope):
-        """A slope is defined only in the directions that keep a matrix symmetric or triangular."""
+        """A slope is defined only in the directions that keep the form of a matrix."""
         parts, start = [], 0
         for kind, x in zip(self.kinds, point, strict=True):
             if kind[-1] != "i":
@@ -192,6 +192,8 @@ class Call:
                         part = np.tril(part)
                     elif np.allclose(x, x.T):
                         part = part + part.T
+                    if self.name == "lkj_corr_lpdf":
+                        part = np.tril(part, -1)
                 parts.append(part.ravel())
         return np.concatenate(parts)
 
@@ -247,6 +249,7 @@ def _declaration(kind, shape):
     return f"{f'array{outer} ' * bool(outer)}{_BASES[kind[-1]]}{inner or ''}"
 
 
+@np.errstate(invalid="ignore")
 def digest(x):
     """One number that depends on every element, on its place, and on the sizes."""
     for rank in range(1, x.ndim + 1):

@@ -33,6 +33,8 @@ def chosen(name):
 def is_exempt(call, point, ours):
     """Where CmdStan 2.39 showed that the reference is wrong, or where stanli has no result."""
     name, kinds = call.name, call.kinds
+    if name == "inv_wishart_lpdf" and len(point[0]) != len(point[0].T):
+        return ours is REJECTED  # stanli gives a number for matrices that are not square.
     if ours is REJECTED:
         # stanli does not compare these sizes. CmdStan does.
         return call.variant > 0 and bool(

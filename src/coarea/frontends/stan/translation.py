@@ -17,14 +17,14 @@ import numpy as np
 
 from coarea.compilation import jit
 from coarea.errors import ModelError
+from coarea.frontends.logarithms import with_exact_logs
 from coarea.frontends.stan.agreement import Comparison
 from coarea.frontends.stan.blocks import Blocks, read
 from coarea.frontends.stan.data import Data, read_data
 from coarea.frontends.stan.generation import Generator
 from coarea.frontends.stan.language.source import read_source
 from coarea.frontends.stan.language.syntax import UnparsedError, parse, parts, word
-from coarea.frontends.stan.numerics.logarithms import with_exact_logs
-from coarea.frontends.stan.numerics.ranges import always_true
+from coarea.frontends.stan.ranges import always_true
 from coarea.frontends.stan.reference import Reference, StanliError, check_types
 from coarea.frontends.stan.rewriting import precise
 from coarea.frontends.stan.terms import LEAST_TAIL, Terms
@@ -172,7 +172,7 @@ class Translation:
         program = Program(
             layout,
             tuple(name for name in names if name not in layout.slices),
-            with_exact_logs(sampled, layout.types, self.name),
+            with_exact_logs(sampled, layout.types, self.name, links=True),
             self._unconstrain,
             frozenset(terms.likelihood),
             sources=terms.sources,

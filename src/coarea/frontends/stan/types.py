@@ -11,10 +11,12 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
+from coarea.frontends.bijectors import Simplex
+from coarea.frontends.logarithms import mark_between, mark_beyond
 from coarea.frontends.stan.language.syntax import Node, parts, word
 from coarea.frontends.stan.library.matrices import diagonal, is_symmetric
 from coarea.frontends.stan.library.multivariate import is_simplex
-from coarea.frontends.stan.library.scalars import log1p_exp, log_inv_logit
+from coarea.frontends.stan.library.scalars import log1p_exp
 from coarea.frontends.stan.values import Function, StanError, xp
 
 MAX_ELEMENTS = 200_000_000
@@ -137,7 +139,7 @@ class Type:
             # NumPyro's bijector nests two exponentials, which overflow from dispersed starts.
             return jnp.cumsum(jnp.exp(free), axis=-1), free
         if STRUCTURED[self.base][1] is constraints.simplex:
-            logs = _log_simplex(free)
+            logs = Simplex.logs(free)
             return self._turned(jnp.exp(logs)), logs.sum(axis=-1)
         if self.base == "cholesky_factor_corr":
             return _correlation_factor(free, self.shape[-1])
@@ -159,26 +161,13 @@ class Type:
         if self.base == "positive_ordered":
             return jnp.log(jnp.diff(value, prepend=0.0))
         if STRUCTURED[self.base][1] is constraints.simplex:
-            return _simplex_coordinates(self._turned(value))
+            return Simplex().inv(self._turned(value))
         if self.base == "cholesky_factor_corr":
             return _correlation_coordinates(value)
         return biject_to(STRUCTURED[self.base][1]).inv(self._turned(value))
 
     def _turned(self, x: Any) -> Any:
         return xp.swapaxes(x, -1, -2) if self.base == "column_stochastic_matrix" else x
-
-
-def _log_simplex(free: Any) -> Array:
-    """Stick breaking, in logs: a share may be far less than the rounding error of the others."""
-    logits = free - np.log(np.arange(free.shape[-1], 0, -1))
-    taken, zero = log_inv_logit(logits), jnp.zeros((*free.shape[:-1], 1))
-    left = jnp.cumsum(log_inv_logit(-logits), axis=-1)
-    return jnp.concatenate([taken, zero], axis=-1) + jnp.concatenate([zero, left], axis=-1)
-
-
-def _simplex_coordinates(x: Any) -> Any:
-    rest = xp.cumsum(x[..., :0:-1], axis=-1)[..., ::-1]
-    return xp.log(x[..., :-1]) - xp.log(rest) + np.log(np.arange(x.shape[-1] - 1, 0, -1))
 
 
 def _correlation_factor(free: Any, size: int) -> tuple[Array, Array]:
@@ -227,8 +216,8 @@ def _bounded(
         _cases(
             lower,
             upper,
-            lambda a, b: a + (b - a) * xp.expit(x),
-            lambda end, sign: end + sign * xp.exp(x),
+            lambda a, b: mark_between(a + (b - a) * xp.expit(x), a, b, x),
+            lambda end, sign: mark_beyond(end + sign * xp.exp(x), end, sign, x),
             value,
         ),
         _cases(

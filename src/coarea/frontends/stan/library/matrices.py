@@ -52,7 +52,7 @@ def cholesky(x: Any) -> Any:
 
 
 def diagonal(x: Any) -> Any:
-    """As a slice, through which `logarithms` can follow each element."""
+    """As a slice, through which `with_exact_logs` can follow each element."""
     *leading, rows, columns = x.shape
     stride = columns + 1
     return x.reshape(*leading, rows * columns)[..., : min(rows, columns) * stride : stride]

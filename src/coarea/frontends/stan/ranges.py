@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from coarea.model.traced import Traced
 
-REARRANGING = frozenset(
+_REARRANGING = frozenset(
     {"broadcast_in_dim", "concatenate", "copy", "gather", "reshape", "rev", "slice", "squeeze"}
     | {"stack", "stop_gradient", "tile", "transpose"}
 )
@@ -63,7 +63,7 @@ def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
             if operands[0] not in (_NO, _YES)
             else [operands[1 + (operands[0] == _YES)]]
         )
-    if name in REARRANGING or name in (
+    if name in _REARRANGING or name in (
         "reduce_and",
         "reduce_max",
         "reduce_min",
