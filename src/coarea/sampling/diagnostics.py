@@ -45,7 +45,8 @@ def diagnose(
     has_all = len(names) == len(program.parameters)
     if not has_all:
         names = [name for name, x in draws.values.items() if x.dtype.kind == "f" and x.size]
-    blocks = [block for name in names for block in _blocks(name, draws.values[name], scatter[name])]
+    values = draws.values | _unwrapped_angles(program, draws)
+    blocks = [block for name in names for block in _blocks(name, values[name], scatter[name])]
     places = [(block, i) for block in blocks for i in range(block.draws.shape[2])]
 
     def label(element: int | np.integer) -> str:
@@ -105,6 +106,18 @@ def diagnose(
             f"{label(suspects[ess.argmin()])!r}, below {enough}. "
             "Raise `draws`, or write a hierarchical prior non-centred."
         )
+
+
+def _unwrapped_angles(program: Program, draws: Draws) -> dict[str, np.ndarray]:
+    """Each within π of its first draw, or an angle that is pinned at π would seem to jump to -π.
+
+    The elements of a unit vector are radial too, and stay as they are.
+    """
+    return {
+        p.name: x - 2 * np.pi * np.round((x - x[0, 0]) / (2 * np.pi))
+        for p in program.layout
+        if p.radial and (x := draws.values.get(p.name)) is not None
+    }
 
 
 def _blocks(name: str, array: np.ndarray, scatter: np.ndarray) -> Iterator[_Elements]:
