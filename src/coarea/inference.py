@@ -223,6 +223,7 @@ def sample(
                     vectorize=vectorize,
                     executor=executor,
                     keeper=keeper,
+                    verify=True,
                 )
                 trace = build_trace(model, result)
                 problems += strains(model, result.values)

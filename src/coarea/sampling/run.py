@@ -48,6 +48,7 @@ def run(
     vectorize: bool = False,
     executor: Executor | None = None,
     keeper: Keeper | None = None,
+    verify: bool = False,
 ) -> list[str]:
     """Fill `draws`. Returns what is wrong with them."""
     program, reduction, keeper = plan.model.program, plan.reduction, keeper or Keeper()
@@ -74,7 +75,7 @@ def run(
         problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
         keeper.save()
         note_components(plan, draws, recorder.result())
-        failures = _generate(program, draws, seed)
+        failures = _generate(program, draws, seed) + (_verify(program, draws) if verify else [])
         return [*plan.warnings, *problems.result(), *failures]
 
 
@@ -99,6 +100,16 @@ def _generate(program: Program, draws: Draws, seed: np.random.SeedSequence) -> l
         return [f"The generated quantities are left out of the trace. {error}"]
     unknown = sorted(set(draws.var_names or ()) - {*program.names, *draws.generated})
     return [f"`var_names` has {name!r}, which is no variable." for name in unknown]
+
+
+def _verify(program: Program, draws: Draws) -> list[str]:
+    """Have the front end check its translation at the draws. No failure may cost them."""
+    if not (program.verify and draws.values.keys() >= set(program.parameters)):
+        return []
+    try:
+        return program.verify({name: draws.values[name] for name in program.parameters})
+    except Exception as error:
+        return [f"The translation of the model could not be checked at the draws: {error!r}"]
 
 
 def _storable(seed: np.random.SeedSequence) -> int | str:

@@ -1,5 +1,7 @@
 """The comparison with Stan finds a wrong translation, and holds nothing against a right one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -48,6 +50,18 @@ def test_a_fault_where_the_posterior_lies_is_found_at_the_draws(
     monkeypatch.setitem(scalars._ON_REALS, "cos", lambda x: xp.cos(x) + xp.where(x > 9, error, 0))
     (warning,) = load(code).program.verify(DRAWS)
     assert message in warning
+
+
+def test_sample_reports_the_check_of_its_draws_and_survives_its_failure(load, monkeypatch):
+    xp = scalars.xp
+    monkeypatch.setitem(scalars._ON_REALS, "cos", lambda x: xp.cos(x) + xp.where(x > 7, 1.0, 0))
+    model = load(DERIVED)
+    with pytest.warns(coarea.SamplingWarning, match=r"at the draws.* Its t\[1, 2\] is"):
+        trace = coarea.sample(model, seed=1)
+    broken = coarea.Model(replace(model.program, verify=lambda draws: 1 / 0))
+    with pytest.warns(coarea.SamplingWarning, match="could not be checked.*ZeroDivisionError"):
+        again = coarea.sample(broken, seed=1)
+    np.testing.assert_array_equal(again.posterior["x"], trace.posterior["x"])
 
 
 @pytest.mark.slow
