@@ -60,6 +60,7 @@ def test_two_rates_given_their_total(build, tmp_path):
     assert_mean(trace.posterior["rate"][..., 0], exact, np.average(first, weights=prior))
 
 
+@pytest.mark.slow
 def test_the_analyses_take_a_pymc_model():
     """The total is Gamma(5, 1) under the prior."""
     model = with_pymc(None)

@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pymc as pm
 import pytest
 from jax.scipy import stats
+from jax.scipy.special import logit
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform
@@ -58,6 +59,7 @@ BETAS = {
     ),
     "scipy": lambda: plain(lambda x: stats.beta.logpdf(x, A, B)),
     "logs": lambda: plain(lambda x: (A - 1) * jnp.log(x) + (B - 1) * jnp.log1p(-x)),
+    "logit": lambda: plain(lambda x: (A + B - 2) * jnp.log(x) + (1 - B) * logit(x)),
     "odds": lambda: plain(
         lambda x: (A - 1) * jnp.log(x / (1 - x)) + jnp.log((1 - x) ** (A + B - 2))
     ),
@@ -96,6 +98,27 @@ def test_a_bound_that_is_a_parameter():
     _, slopes = heights_and_slopes(coarea.from_numpyro(model), points)
     np.testing.assert_allclose(slopes[:, 0], -0.3)
     np.testing.assert_allclose(slopes[:, 1], A - (A + B) * special.expit(LOGITS), atol=1e-9)
+
+
+def test_a_share_of_a_simplex_may_round_to_one():
+    model = coarea.from_log_density(
+        lambda p: dist.Beta(A, B).log_prob(p["x"][0]), {"x": 2}, supports={"x": constraints.simplex}
+    )
+    heights, slopes = heights_and_slopes(model, LOGITS[:, None])
+    np.testing.assert_allclose(slopes[:-1, 0], A - (A + B) * special.expit(LOGITS[:-1]), atol=1e-9)
+    assert heights[-1] < heights[-2]
+
+
+def test_a_correlation_may_round_to_one():
+    _, slopes = heights_and_slopes(independent(x=dist.LKJCholesky(2, A)), LOGITS[:, None])
+    np.testing.assert_allclose(slopes[:, 0], -2 * A * np.tanh(LOGITS), atol=1e-9)
+
+
+def test_new_data_in_a_logarithm_leave_the_program_the_same():
+    def scaled(factor):
+        return plain(lambda x: jnp.log(x * factor).sum() + jnp.log(factor - x).sum()).program.run
+
+    assert scaled(np.full(2, 3.0)).code == scaled(np.full(2, 4.0)).code
 
 
 def test_the_tails_of_kumaraswamy_and_of_pymcs_simplex():

@@ -115,6 +115,7 @@ def test_a_weight_on_a_bounded_site_spares_its_jacobian_and_says_so(handler, wei
     assert jax.jit(density.log_unconstrained)(np.ones(1)) == pytest.approx(1 - weight * np.e)
 
 
+@pytest.mark.slow
 def test_order_statistics_given_their_sum():
     def model():
         x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
@@ -124,6 +125,7 @@ def test_order_statistics_given_their_sum():
     assert_mean(x[..., 1], 1 + 1 / np.sqrt(np.pi), 1.0)
 
 
+@pytest.mark.slow
 def test_linear_algebra_in_a_model():
     model = independent(c=dist.LKJ(3, 1.0)).constrain(lambda p: p["c"][0, 1], 0.5)
     c = posterior(model, 2000)["c"]
@@ -142,6 +144,7 @@ def grouped(y):
         numpyro.deterministic("twice", 2 * effect)
 
 
+@pytest.mark.slow
 def test_plates_become_dimensions_and_only_data_is_likelihood():
     y = np.full((3, 2), 5.0)
     model = coarea.from_numpyro(grouped, y)
@@ -200,6 +203,13 @@ def branching():
         numpyro.factor("f", 1.0)
 
 
+def nested_scans():
+    def inner(*_):
+        return None, numpyro.sample("x", dist.Normal())
+
+    scan(lambda *_: scan(inner, None, None, length=2), None, None, length=3)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -207,6 +217,7 @@ def branching():
         (lambda: numpyro.sample("v", dist.ProjectedNormal(np.ones(3))), "'v'.*no bijector"),
         (lambda: None, "nothing to sample"),
         (subsampled, "'rows' subsamples"),
+        (nested_scans, "'x' is in a `scan` within a `scan`"),
         (branching, "JAX cannot trace the NumPyro model 'branching'"),
         (location, "'location' failed with TypeError"),
     ],

@@ -129,6 +129,7 @@ def test_a_logit_has_its_density_and_gradient_everywhere(logits, x):
     assert slope == pytest.approx(1 - 3 * special.expit(x))
 
 
+@pytest.mark.slow
 def test_an_angle_and_a_tight_observation():
     with pm.Model() as source:
         angle, x = pm.VonMises("angle", 0, 1.0), pm.Normal("x")
@@ -139,6 +140,7 @@ def test_an_angle_and_a_tight_observation():
     assert_mean(np.cos(trace.posterior["angle"]), special.i1(1) / special.i0(1), 0.0)
 
 
+@pytest.mark.slow
 def test_the_analyses_take_a_pymc_model(fitted):
     _, model, trace = fitted
     mode = coarea.optimize(model, seed=1).values["level"]

@@ -66,6 +66,11 @@ class Substitute(handlers.substitute):
         def pick(array: Array, ndim: int) -> Array:
             if jnp.ndim(array) <= ndim:
                 return array
+            if jnp.ndim(array) > ndim + 1:
+                raise ModelError(
+                    f"The site {site['name']!r} is in a `scan` within a `scan` or a plate, which "
+                    "NumPyro does not support. Write one scan, with the plate inside it."
+                )
             return jnp.asarray(array)[site["infer"]["_scan_current_index"]]
 
         if site["type"] != "sample" or site["is_observed"]:

@@ -12,7 +12,7 @@ from numpyro.distributions.transforms import (
 
 from coarea.errors import ModelError
 from coarea.frontends.angles import Direction, declare_angle, length_terms
-from coarea.frontends.bijectors import HalfLine, Interval, Simplex
+from coarea.frontends.bijectors import CorrelationFactor, HalfLine, Interval, Simplex
 from coarea.frontends.logarithms import with_exact_logs
 from coarea.model.indices import check_indices
 from coarea.model.program import Evaluation, Layout, Parameter, Values
@@ -75,6 +75,8 @@ def _marking_bijector(support: constraints.Constraint) -> Transform | None:
         return Direction()
     if kind is type(c.simplex):
         return Simplex()
+    if kind is type(c.corr_cholesky):
+        return CorrelationFactor()
     if kind in (c.interval, c.open_interval, type(c.unit_interval)):
         return Interval(support.lower_bound, support.upper_bound)
     if kind in (c.greater_than, c.greater_than_eq, type(c.positive), type(c.nonnegative)):

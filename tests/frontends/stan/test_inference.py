@@ -112,6 +112,7 @@ model {
 }"""
 
 
+@pytest.mark.slow
 def test_check_judges_each_statement_and_its_jacobian(load):
     report = coarea.check(load(AUDITED), seed=1)
     assert {(x.kind, x.quantity, x.source) for x in report.faults} == {

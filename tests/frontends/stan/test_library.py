@@ -133,7 +133,13 @@ def program(expressions):
     {statements}}}"""
 
 
-@pytest.mark.parametrize("group", EXPRESSIONS)
+QUICK_GROUPS = ("operators", "exponentials", "containers")
+
+
+@pytest.mark.parametrize(
+    "group",
+    [x if x in QUICK_GROUPS else pytest.param(x, marks=pytest.mark.slow) for x in EXPRESSIONS],
+)
 def test_functions_match_stan(group, load):
     expressions = listed(EXPRESSIONS[group])
     model = load(program(expressions))
@@ -186,6 +192,7 @@ FREE_ENTRIES = {
 }
 
 
+@pytest.mark.slow
 def test_constrained_types_are_uniform_in_their_free_entries(load):
     declared = " ".join(f"{kind} x{i};" for i, kind in enumerate(FREE_ENTRIES))
     program = load(f"parameters {{ {declared} }} model {{ }}").program

@@ -22,6 +22,8 @@ BETAS = {
     "in a branch": UNIT + "model { if (p > -1) p ~ beta(0.03, 0.05); }",
     "other bounds": "parameters { real<lower=0.1, upper=0.7> x; }"
     "model { (x - 0.1) / (0.7 - 0.1) ~ beta(0.03, 0.05); }",
+    "bounds that vary": "parameters { vector<lower=[0.1, 1]', upper=[0.7, 3]'>[2] x; }"
+    "model { (x - [0.1, 1]') ./ [0.6, 2]' ~ beta([0.03, 1], [0.05, 1]); }",
     "a function": "functions { real f_lpdf(real x) { return beta_lupdf(x | 0.03, 0.05); } }"
     "parameters { array[1] vector<lower=0, upper=1>[1] p; } model { for (x in p) x[1] ~ f(); }",
     "a link": "parameters { real u; } transformed parameters { real p = inv_logit(u); }"
@@ -59,6 +61,16 @@ def test_a_small_shape_keeps_what_underflows(code, load):
     values, slopes = changes(load(code), u)
     assert np.allclose(values, 0.001 * u - np.exp(u) + 1)
     assert np.allclose(slopes, 0.001 - np.exp(u))
+
+
+def test_a_link_may_be_exactly_zero(load):
+    model = load("""
+    parameters { real u; }
+    model {
+      vector[2] w = exp(u + [0, negative_infinity()]');
+      for (k in 1:2) if (w[k] > 0) target += log(w[k]);
+    }""")
+    assert np.allclose(changes(model, [2.0]), [[2.0], [1.0]])
 
 
 def test_a_correlation_may_round_to_one(load):

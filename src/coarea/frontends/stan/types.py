@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import biject_to
 
-from coarea.frontends.bijectors import Simplex
 from coarea.frontends.logarithms import mark_between, mark_beyond
 from coarea.frontends.stan.language.syntax import Node, parts, word
 from coarea.frontends.stan.library.matrices import diagonal, is_symmetric
 from coarea.frontends.stan.library.multivariate import is_simplex
-from coarea.frontends.stan.library.scalars import log1p_exp
 from coarea.frontends.stan.values import Function, StanError, xp
+from coarea.frontends.supports import bijector
 
 MAX_ELEMENTS = 200_000_000
 _AXES = {"void": "", "int": "", "real": "", "vector": "r", "row_vector": "c", "matrix": "rc"}
@@ -114,7 +112,7 @@ class Type:
         if self.base == "cholesky_factor_cov":
             return (*self.shape[:-2], len(np.tril_indices(self.shape[-2], m=self.shape[-1])[0]))
         shape = self._turned(np.broadcast_to(0.0, self.shape)).shape
-        return tuple(biject_to(STRUCTURED[self.base][1]).inverse_shape(shape))
+        return tuple(self._bijector.inverse_shape(shape))
 
     @property
     def only_value(self) -> Any:
@@ -138,12 +136,7 @@ class Type:
         if self.base == "positive_ordered":
             # NumPyro's bijector nests two exponentials, which overflow from dispersed starts.
             return jnp.cumsum(jnp.exp(free), axis=-1), free
-        if STRUCTURED[self.base][1] is constraints.simplex:
-            logs = Simplex.logs(free)
-            return self._turned(jnp.exp(logs)), logs.sum(axis=-1)
-        if self.base == "cholesky_factor_corr":
-            return _correlation_factor(free, self.shape[-1])
-        transform = biject_to(STRUCTURED[self.base][1])
+        transform = self._bijector
         value = transform(free)
         return self._turned(value), transform.log_abs_det_jacobian(free, value)
 
@@ -160,31 +153,14 @@ class Type:
             )
         if self.base == "positive_ordered":
             return jnp.log(jnp.diff(value, prepend=0.0))
-        if STRUCTURED[self.base][1] is constraints.simplex:
-            return Simplex().inv(self._turned(value))
-        if self.base == "cholesky_factor_corr":
-            return _correlation_coordinates(value)
-        return biject_to(STRUCTURED[self.base][1]).inv(self._turned(value))
+        return self._bijector.inv(self._turned(value))
+
+    @property
+    def _bijector(self) -> Any:
+        return bijector(self.base, STRUCTURED[self.base][1])
 
     def _turned(self, x: Any) -> Any:
         return xp.swapaxes(x, -1, -2) if self.base == "column_stochastic_matrix" else x
-
-
-def _correlation_factor(free: Any, size: int) -> tuple[Array, Array]:
-    """From partial correlations tanh(free), with the length that is left in each row as a log."""
-    rows, columns = np.tril_indices(size, -1)
-    angles = jnp.zeros((*free.shape[:-1], size, size)).at[..., rows, columns].set(free)
-    shrinkages = np.log(2) + angles - log1p_exp(2 * angles)
-    logs = shrinkages @ np.triu(np.ones((size, size)), 1)
-    lengths = jnp.exp(logs)
-    factor = jnp.where(np.eye(size, dtype=bool), lengths, jnp.tanh(angles) * lengths)
-    return factor, (2 * shrinkages + logs)[..., rows, columns].sum(axis=-1)
-
-
-def _correlation_coordinates(factor: Any) -> Any:
-    rows, columns = np.tril_indices(factor.shape[-1], -1)
-    rest = xp.cumsum(factor[..., ::-1] ** 2, axis=-1)[..., ::-1]
-    return xp.arcsinh(factor[..., rows, columns] / xp.sqrt(rest[..., rows, columns + 1]))
 
 
 def _cases(lower: Any, upper: Any, both: Function, one: Function, neither: Any) -> Any:
