@@ -6,7 +6,7 @@ of a `where` count. An operation with no rule here connects all its inputs to al
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,7 +34,7 @@ _REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "re
 _REDUCTIONS |= {"reduce_prod", "reduce_sum"}
 _ALONG_AN_AXIS = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort"}
 
-type Pattern = sparse.csr_array
+Pattern = sparse.csr_array
 """Stands for an array that varies: a row for each element, and a column for each input."""
 
 

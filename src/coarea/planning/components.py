@@ -100,7 +100,7 @@ def overlaps(
 
     # Curved components may share all their ranges, and yet keep their distance.
     landmarks, late = (x[:: -(-len(x) // _LANDMARKS)] for x in (early, late))
-    usual = _distances(late, landmarks).min(axis=-1).max()
+    usual = np.quantile(_distances(late, landmarks).min(axis=-1), 0.9)
     return ~(is_apart | (_distances(theirs, landmarks).min(axis=(1, 2)) > 1.5 * usual + 1e-5))
 
 

@@ -90,18 +90,26 @@ class Landscape:
     def far(self, count: int) -> np.ndarray:
         """Points that owe little to the Gaussian, which may have been fitted to one mode of many.
 
-        Half lie up to a hundred widths away. The rest are the best of many near the origin.
+        A quarter lie near the origin, and the rest up to a hundred widths away. Each is the most
+        promising of several: the highest, or the one that falls least for its distance.
         """
-        gaussian, size, half = self.gaussian, self.probe.size, count // 2
+        gaussian, size, n_near = self.gaussian, self.probe.size, count // 4
+        # All these evaluations together take about a millisecond.
+        tries = int(np.clip(2e4 // (size + self.density.traced_terms.work), 1, 64))
         # An adaptive solver may never return from extreme parameters.
-        widest = 6.0 if self.density.has_open_loop else 100.0
-        wide = gaussian.draw(self.rng, count - half, np.geomspace(6.0, widest, count - half))
+        spreads = np.geomspace(6.0, 6.0 if self.density.has_open_loop else 100.0, count - n_near)
+        offsets = spreads[:, None, None] * self.rng.standard_normal((len(spreads), tries, size))
         # Beyond a factor of about 1,000, a bounded parameter is lost against its bound.
-        room = np.where(self.density.layout.bounded, 7.0, np.inf)
-        wide = np.clip(wide, gaussian.centres[0] - room, gaussian.centres[0] + room)
-        near = self.rng.uniform(-2, 2, (half, int(np.clip(1e4 // size, 1, 32)), size))
-        heights = self.log_penalised(near.reshape(-1, size), self.binding).reshape(half, -1)
-        return np.vstack([near[np.arange(half), heights.argmax(axis=1)], wide])
+        room = np.where(self.density.layout.bounded, 7.0 / gaussian.scale, np.inf)
+        offsets, centre = np.clip(offsets, -room, room), gaussian.centres[0]
+        near = self.rng.uniform(-2, 2, (n_near, tries, size))
+        points = np.vstack([near, centre + gaussian.scale * offsets])
+        heights = self.log_penalised(np.vstack([centre, *points]), self.binding)
+        scores = (heights[1:] - heights[0]).reshape(count, tries)
+        scores[n_near:] /= np.sum(offsets**2, axis=2)
+        # Close to the centre, any point falls little.
+        scores[n_near:][np.abs(offsets).max(axis=2) < np.minimum(3, room.max())] = -np.inf
+        return points[np.arange(count), np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)]
 
     def settle(self, points: np.ndarray, scale: np.ndarray) -> tuple[Descent, np.ndarray]:
         """Project on the rigid rows and near the tight ones; say where a chain could start.

@@ -71,13 +71,16 @@ class Pilots:
     ) -> None:
         self._target, self._seed, self.budget, self.moves = target, seed, budget, moves
         self.settings = Settings.usual(target, max_depth=_DEPTH)._replace(max_halvings=max_halvings)
+        # Until `with_moves`, the draws show where chains get by their trajectories alone.
+        self.settings, self.is_moving = self.settings._replace(moves_from=len(Phase)), False
         self._kernel = Kernel(target, size, self.settings, moves)
         self.dimension = size - target.rank
 
     def with_moves(self, moves: Moves) -> "Pilots":
         other = copy(self)
-        other._kernel = Kernel(self._target, self._kernel.size, self.settings, moves)
-        other.moves = moves
+        other.settings = self.settings._replace(moves_from=Phase.STEP_SIZE.value)
+        other._kernel = Kernel(self._target, self._kernel.size, other.settings, moves)
+        other.moves, other.is_moving = moves, True
         return other
 
     def lead(self, position: np.ndarray, metric: Metric, warmup: int, draws: int) -> Component:
@@ -102,8 +105,10 @@ class Pilots:
         return Component(chunk.positions, chunk.stat("lp"), *tuning, steps, mass)
 
     def follow(self, states: State, metric: Metric, phase: Phase, length: int) -> Chunk:
-        """Run many pilots with one metric and all moves, as (pilots, length, ...)."""
-        kernel = self._kernel.with_settings(self.settings._replace(moves_from=0))
+        """Run many pilots with one metric, as (pilots, length, ...)."""
+        kernel = self._kernel
+        if self.is_moving:
+            kernel = kernel.with_settings(self.settings._replace(moves_from=phase.value))
 
         def run(rows: np.ndarray, seed: np.random.SeedSequence) -> Chunk:
             some = State(states.position[rows], StepSize(*(x[rows] for x in states.step_size)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from coarea.errors import ModelError
-from coarea.mcmc.chain import MAX_HALVINGS
+from coarea.mcmc.adaptation import Phase
+from coarea.mcmc.chain import MAX_HALVINGS, Settings
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
 from coarea.planning.components import Component
@@ -50,6 +51,15 @@ class Plan:
         target = self.reduction.target
         pairs = zip(target.density.constraints, target.lifted, strict=True)
         return [constraint.name for constraint, is_lifted in pairs if is_lifted]
+
+    def settings(self, usual: Settings) -> Settings:
+        """The usual ones, with what the pilots have learnt."""
+        logs = [np.log(x.metric.scale) for x in self.components]
+        # A metric that fits one of several unlike components would take ten times the steps in
+        # another. With the moves on while it is fitted, it serves them all.
+        if self.moves.names and len(logs) > 1 and np.ptp(logs, axis=0).max() > np.log(10):
+            usual = usual._replace(moves_from=Phase.METRIC.value)
+        return usual._replace(max_halvings=self.max_halvings)
 
     def starts(self, chains: int) -> tuple[np.ndarray, list[Component | None], np.ndarray]:
         """Each chain's position, the component whose tuning it takes, and whether it was moved.

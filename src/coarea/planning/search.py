@@ -19,6 +19,7 @@ from coarea.planning.pilots import Pilots, stacked
 from coarea.planning.reduction import Reduction
 from coarea.planning.ridges import ridges
 from coarea.planning.starts import dispersed
+from coarea.planning.symmetry import invariants
 
 NEGLIGIBLE, UNPLACED = -1, -2
 # The iterations of a follower's rounds, of which the last half or so is judged. It may lead after
@@ -113,7 +114,7 @@ class Search:
                 bounds[judged] += 10 * rises[judged]
                 candidates = list(set(merged))
             for index in candidates:
-                self._place(found[index], index, {x: windows[x] for x in judged}, labels)
+                self._place(pilots, found[index], index, {x: windows[x] for x in judged}, labels)
             labels[(labels == UNPLACED) & is_negligible(bounds, found)] = NEGLIGIBLE
         return _census(found, merged, states.position, labels, known)
 
@@ -127,12 +128,14 @@ class Search:
         order = np.argsort(np.argsort(~is_placed, kind="stable"))
         return Census(rest.components, rest.ends[order], rest.labels[order])
 
-    def is_among(self, component: Component, points: np.ndarray) -> bool:
+    def is_among(self, pilots: Pilots, component: Component, points: np.ndarray) -> bool:
         """Whether a fair number of these positions lie within the range of a component's draws."""
         points = points[:: -(-len(points) // 4000)]
         usual = np.full((len(points), 2), np.median(component.log_densities))
         # A single draw often lies outside some range by chance, but not all of them do.
-        return bool(self._overlaps(component, np.stack([points, points], axis=1), usual).sum() >= 8)
+        return bool(
+            self._overlaps(pilots, component, np.stack([points, points], axis=1), usual).sum() >= 8
+        )
 
     @cached_property
     def shaping(self) -> np.ndarray:
@@ -157,7 +160,7 @@ class Search:
         if best is None or own.mass.low > best.mass.low:
             pilots.budget.expect(own.steps)
         for index in sorted(set(merged)):
-            if self._overlaps(found[index], own.positions[None], own.log_densities[None]):
+            if self._overlaps(pilots, found[index], own.positions[None], own.log_densities[None]):
                 new = new.joined(found[index])
                 merged[:] = [len(found) if x == index else x for x in merged]
         merged.append(len(found))
@@ -177,7 +180,12 @@ class Search:
         return draws.take(np.s_[:, -int(_JUDGED * length + 1) :])
 
     def _place(
-        self, component: Component, index: int, windows: dict[int, Chunk], labels: np.ndarray
+        self,
+        pilots: Pilots,
+        component: Component,
+        index: int,
+        windows: dict[int, Chunk],
+        labels: np.ndarray,
     ) -> None:
         for length in {len(x.stats) for x in windows.values()}:
             which = [
@@ -185,11 +193,11 @@ class Search:
             ]
             if which:
                 draws = Chunk(*map(np.stack, zip(*map(windows.get, which), strict=True)))
-                meets = self._overlaps(component, draws.positions, draws.stat("lp"))
+                meets = self._overlaps(pilots, component, draws.positions, draws.stat("lp"))
                 labels[np.array(which)[meets]] = index
 
     def _overlaps(
-        self, component: Component, positions: np.ndarray, log_densities: np.ndarray
+        self, pilots: Pilots, component: Component, positions: np.ndarray, log_densities: np.ndarray
     ) -> np.ndarray:
         landscape, size = self._landscape, self._landscape.probe.size
         centre, scale = component.positions[:, :size].mean(axis=0), component.metric.scale[:size]
@@ -206,10 +214,13 @@ class Search:
             )
             offsets -= offsets @ self._drift[0] @ self._drift[1]
             columns = [offsets, log_densities.reshape(-1, 1), np.nan_to_num(outwards)]
+            if pilots.is_moving and pilots.moves.symmetries:
+                # Images cover each other's ranges, so what they share must agree too.
+                columns.append(invariants(pilots.moves.symmetries, points) / np.median(scale))
             return np.hstack(columns).reshape(*log_densities.shape, -1)
 
         reference = features(component.positions, component.log_densities)
-        widths = np.append(scale, np.ones(1 + len(curved)))
+        widths = np.append(scale, np.ones(reference.shape[1] - size))
         return overlaps(reference, features(positions, log_densities), widths, size)
 
 

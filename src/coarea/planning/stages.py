@@ -189,7 +189,7 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
         count = len(census.components)
         census = search.explore(pilots, search.fresh_starts(), _LISTED - count, census)
         idle = (idle + 1) * (len(census.components) <= count)
-    shown = census if pilots.moves is found.pilots.moves else shown
+    shown = shown if pilots.is_moving else census
     if census.is_single:
         return planned(pilots.moves)
 

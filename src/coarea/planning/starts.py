@@ -202,7 +202,7 @@ def _pinned(landscape: Landscape, points: np.ndarray) -> InfeasibleError | None:
 
 
 def _narrow(scale: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The level set may be far thinner than the Gaussian. One that pins a coordinate says nothing."""
+    """The scale, cut to the spread of the starts, unless the set pins the coordinate."""
     spread = np.ptp(points, axis=0)
     informative = spread > 1e-11 * (scale + np.abs(points).max(axis=0))
     return np.where(informative & (len(points) > 3), np.minimum(scale, spread), scale)

@@ -42,6 +42,15 @@ def all_symmetries(landscape: Landscape, steps: float) -> Symmetries | None:
     return _symmetric(landscape, flips, ranges, int(8 * (steps + 1)))
 
 
+def invariants(symmetries: Symmetries, points: np.ndarray) -> np.ndarray:
+    """For each point, its coordinates without the signs and the order that the moves change."""
+    flips = np.unique(symmetries.choices[:, 0])
+    points = np.where((symmetries.groups[flips] >= 0).any(axis=0), np.abs(points), points)
+    for start, stop in np.unique(symmetries.choices[:, 2:], axis=0):
+        points[:, start:stop].sort(axis=1)
+    return points
+
+
 def _slices(landscape: Landscape) -> Iterator[np.ndarray]:
     """Labels that divide some coordinates into groups, and are -1 for the others."""
     layout = landscape.density.layout

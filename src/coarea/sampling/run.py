@@ -52,8 +52,7 @@ def run(
     """Fill `draws`. Returns what is wrong with them."""
     program, reduction, keeper = plan.model.program, plan.reduction, keeper or Keeper()
     target, rng = reduction.target, np.random.default_rng(seed.spawn(1)[0])
-    settings = Settings.usual(target, target_accept, vectorize, max_treedepth)
-    settings = settings._replace(max_halvings=plan.max_halvings)
+    settings = plan.settings(Settings.usual(target, target_accept, vectorize, max_treedepth))
     draws.attrs = {
         "lifted": ", ".join(plan.lifted),
         "solver": target.solver,
