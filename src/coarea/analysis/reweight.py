@@ -86,7 +86,7 @@ def _covers(reduction: Reduction, points: np.ndarray) -> bool:
         found = explore(reduction, np.random.SeedSequence(0), Options(may_drift=True))
     if found is None or found.census.is_single:
         return True
-    return all(found.search.is_among(found.pilots, x, points) for x in found.census.components)
+    return all(found.search.overlap.is_visited(x, points) for x in found.census.components)
 
 
 def _sampled_anew(target: Problem, chains: int, count: int) -> "DataTree":

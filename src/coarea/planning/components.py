@@ -67,7 +67,7 @@ class Component(NamedTuple):
 
     def joined(self, other: "Component") -> "Component":
         """With the other's draws too, and the tuning of the heavier one."""
-        return max(other, self, key=lambda x: x.mass.low)._replace(
+        return max(other, self, key=lambda x: float(x.mass.low))._replace(
             positions=np.vstack([self.positions, other.positions]),
             log_densities=np.append(self.log_densities, other.log_densities),
             mass=Mass(*np.maximum(self.mass, other.mass)),
@@ -111,7 +111,8 @@ def slow_coordinates(draws: np.ndarray, scale: np.ndarray) -> np.ndarray:
 
 def two_groups(draws: np.ndarray) -> np.ndarray | None:
     """A mask that divides the draws, if they fall into two groups along one of their columns."""
-    count, ordered = len(draws), np.sort(draws - draws.mean(axis=0), axis=0)
+    count, centre = len(draws), draws.mean(axis=0)
+    ordered = np.sort(draws - centre, axis=0)
     sizes = np.arange(1, count)[:, None]
     shares = np.cumsum(ordered, axis=0)[:-1] ** 2 / (sizes * (count - sizes))
     shares /= ordered.var(axis=0) + 1e-300
@@ -120,7 +121,7 @@ def two_groups(draws: np.ndarray) -> np.ndarray | None:
     if shares.max(initial=0) < _BIMODAL:
         return None
     cut, column = np.unravel_index(shares.argmax(), shares.shape)
-    return draws[:, column] - draws[:, column].mean() > ordered[cut, column]
+    return (draws - centre)[:, column] > ordered[cut, column]
 
 
 @np.errstate(all="ignore")
@@ -142,6 +143,16 @@ def nearest_component(draws: np.ndarray, references: list[np.ndarray]) -> np.nda
     landmarks = (pooled[:, used] - centre) / scale
     nearest = [_distances((x - centre) / scale, landmarks).argmin(axis=1) for x in blocks]
     return owners[np.concatenate(nearest)]
+
+
+def far_apart(points: np.ndarray, count: int) -> list[int]:
+    """So many indices: the first point's, and then each time the farthest from those taken."""
+    order, distances = [0], np.full(len(points), np.inf)
+    while len(order) < count:
+        distances = np.minimum(distances, np.linalg.norm(points - points[order[-1]], axis=1))
+        distances[order[-1]] = -1
+        order.append(int(np.argmax(distances)))
+    return order
 
 
 def _lies_beyond(reference: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.sparse.csgraph import shortest_path
 
+from coarea.geometry.rank import involved_columns
 from coarea.planning.atlas import MAX_CURVED_DIMENSION
 from coarea.planning.components import (
     Component,
@@ -11,7 +12,8 @@ from coarea.planning.components import (
     two_groups,
 )
 from coarea.planning.pilots import Pilots
-from coarea.planning.search import Census, Search
+from coarea.planning.reduction import Reduction
+from coarea.planning.search import Census
 
 # Charts are fitted to this many draws of each component, as far as a quarter of the budget goes.
 _CHARTED = (240, 1600)
@@ -31,18 +33,20 @@ def longer(pilots: Pilots, components: list[Component], most: int = _CHARTED[1])
     ]
 
 
-def bottleneck(pilots: Pilots, search: Search, census: Census) -> Component | None:
+def bottleneck(pilots: Pilots, reduction: Reduction, census: Census) -> Component | None:
     """The one component with more draws, if chains are slow in it where jumps would help.
 
     They do in few dimensions, and where a slow coordinate has two modes.
     """
-    (component,), size = census.components, len(search.shaping)
-    is_small = pilots.dimension - (size - search.shaping.sum()) <= MAX_CURVED_DIMENSION
+    (component,), landscape = census.components, reduction.starts.landscape
+    rows, size = np.union1d(landscape.binding, reduction.target.lifted_rows), landscape.probe.size
+    shaping = involved_columns(landscape.survey.jacobians[:, rows]) | (not len(rows))
+    is_small = pilots.dimension - (size - shaping.sum()) <= MAX_CURVED_DIMENSION
 
     def would_help(component: Component) -> bool:
         draws = component.positions[:, :size]
         is_slow = slow_coordinates(draws, component.metric.scale[:size])
-        if is_small and (is_slow & search.shaping).any():
+        if is_small and (is_slow & shaping).any():
             return True
         seen = np.vstack([draws, census.ends[census.labels == 0, :size]])
         return two_groups(seen[:, is_slow]) is not None

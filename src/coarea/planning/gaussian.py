@@ -123,6 +123,8 @@ def _fit(
         growth = np.where(cramped, np.where(room < 0.4, 0.3, np.minimum(growth, 0.5)), growth)
         growth = np.where(frozen, 1.0, np.minimum(growth, widest / scale))
         scale, streak = scale * growth, (streak + 1) * (growth >= 4)
+        # Far from a tiny value, a width that fitted it would be lost in the centre's rounding.
+        scale = np.maximum(scale, 1e-14 * np.abs(centres))
         is_gone = np.abs(centres) + scale > _HUGE
         settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale) & ~cramped
         if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:

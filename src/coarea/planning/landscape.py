@@ -114,11 +114,12 @@ class Landscape:
     def settle(self, points: np.ndarray, scale: np.ndarray) -> tuple[Descent, np.ndarray]:
         """Project on the rigid rows and near the tight ones; say where a chain could start.
 
-        Every other point leaves some or all of the yielding rows unmet.
+        Half of the points leave some or all of the yielding rows unmet.
         """
         points, groups = points.copy(), np.zeros(len(points), int)
         if len(self.yielding):
-            groups[1::2] = 1 + np.arange(len(points) // 2) % min(len(self.yielding), 8)
+            kinds = 1 + np.arange(len(points)) % min(len(self.yielding), 8)
+            groups = kinds * (self.rng.random(len(points)) < 0.5)
         for group in np.unique(groups) if len(self.tight) else ():
             is_unmet = self.rng.random(len(self.yielding)) < (0.0, 1.0, 0.3)[min(group, 2)]
             both, own = np.setdiff1d(self.binding, self.yielding[is_unmet]), groups == group

@@ -13,7 +13,7 @@ from coarea.mcmc.adaptation import Phase, StepSize
 from coarea.mcmc.chain import MAX_HALVINGS, STATS, Chain, Chunk, Kernel, Settings, State
 from coarea.mcmc.moves import Moves
 from coarea.mcmc.rattle import Outcome
-from coarea.planning.components import Component, Mass
+from coarea.planning.components import Component, Mass, far_apart
 from coarea.progress import Report, silent
 
 USUAL_RUN = 8000
@@ -121,11 +121,12 @@ class Pilots:
         return draws
 
     def draw(self, components: list[Component], chains: int, length: int) -> list[Chunk]:
-        """From each component, with its own tuning."""
+        """From all over each component, with its own tuning."""
 
         def run(component: Component, seed: np.random.SeedSequence) -> Chunk:
             rng = np.random.default_rng(seed)
-            states = stacked(rng.choice(component.positions, chains), component.step_size)
+            starts = far_apart(component.positions / component.metric.scale, chains)
+            states = stacked(component.positions[starts], component.step_size)
             # Moves may lead to where the step must be shorter.
             return self._kernel.several(component.metric, states, Phase.STEP_SIZE, length, rng)
 

@@ -171,7 +171,7 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
         )
 
     if census.is_single:
-        if not (can_chart(reduction, 8) and (slow := bottleneck(pilots, search, census))):
+        if not (can_chart(reduction, 8) and (slow := bottleneck(pilots, reduction, census))):
             return planned(pilots.moves)
         return planned(pilots.moves._replace(jumps=fit_atlas(reduction, [slow])))
 
@@ -182,13 +182,15 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
         census = search.explore(pilots, census.ends[census.labels != NEGLIGIBLE], _FEW)
 
     # Where there are several, there may be more. Fresh starts must stop finding any.
-    census, idle = search.resumed(pilots, census, _LISTED), 0
+    idle = 0
     for _ in range(_BATCHES):
-        if idle == 2 or not (census.is_complete and budget.has_left(0.6)):
+        if not budget.has_left(0.7):
             break
         count = len(census.components)
         census = search.explore(pilots, search.fresh_starts(), _LISTED - count, census)
         idle = (idle + 1) * (len(census.components) <= count)
+        if idle == 2 or not census.is_complete:
+            break
     shown = shown if pilots.is_moving else census
     if census.is_single:
         return planned(pilots.moves)

@@ -19,6 +19,7 @@ from coarea.model.edits import with_run, without_terms
 from coarea.model.law import Law
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Values
+from coarea.planning.components import far_apart
 from coarea.planning.solvers import choose_solver
 from coarea.planning.starts import Starts
 from coarea.priors.marginal import term_reads
@@ -122,7 +123,7 @@ class Square:
                 "the prior of each element on its own, or choose a branch with bounds."
             )
         scale, roots = self._preimages.scale[self._inside], np.vstack(self._roots)[:, self._inside]
-        order, size = _far_apart(roots / scale), len(scale)
+        order, size = far_apart(roots / scale, len(roots)), len(scale)
         firsts = np.array([x[0, self._inside] for x in self._roots if len(x)])
         counts = np.array([len(x) for x in self._roots if len(x)])
         for count in self.n_branches * np.array(_STARTS_PER_BRANCH):
@@ -196,13 +197,3 @@ class _Branches:
     def _log_branch(self, point: Array) -> Array:
         log_det = half_log_gram(linearise(self._gaps, point)[1])
         return self.density.log_unconstrained(self._whole(point)) - log_det
-
-
-def _far_apart(points: np.ndarray) -> list[int]:
-    """The first point, and then each time the one farthest from those taken."""
-    order, distances = [0], np.full(len(points), np.inf)
-    while len(order) < len(points):
-        distances = np.minimum(distances, np.linalg.norm(points - points[order[-1]], axis=1))
-        distances[order[-1]] = -1
-        order.append(int(np.argmax(distances)))
-    return order
