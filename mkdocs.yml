@@ -17,6 +17,7 @@ nav:
       - The command line: cli.md
   - How to:
       - Sample: sampling.md
+      - Weight components and modes: components.md
       - Choose a measure: fixman.md
       - Check a Jacobian: jacobian.md
       - Set a prior on a derived quantity: priors.md

@@ -1,4 +1,4 @@
-"""What the analyses cost beside `sample`, and what a connected set pays for the search for pieces.
+"""What the analyses cost beside `sample`, and what a connected set pays for the search for components.
 
 python -m benchmarks.overheads
 """
@@ -6,7 +6,6 @@ python -m benchmarks.overheads
 import sys
 import time
 import warnings
-from unittest import mock
 
 from benchmarks.against_mici import time_process
 
@@ -22,28 +21,19 @@ def run(call, name):
 
 
 def search_seconds(name):
-    """Of the search for pieces alone, and of the compiled `sample` call that includes it."""
-    from coarea.sampling.pieces import Pieces
-
+    """Of the pilot chains alone, and of the compiled `sample` call that includes them."""
     import coarea
     from benchmarks.problems import PROBLEMS
-    from coarea.sampling import run
 
-    searches, totals = [], []
-
-    def timed(*arguments):
+    def seconds(call, **options):
         began = time.perf_counter()
-        pieces = Pieces(*arguments)
-        searches.append(time.perf_counter() - began)
-        return pieces
+        for seed in range(1, 6):
+            call(model, seed=seed, progress=False, **options)
+        return (time.perf_counter() - began) / 5
 
     model = PROBLEMS[name]()
-    with mock.patch.object(run, "Pieces", timed):
-        for seed in range(6):
-            began = time.perf_counter()
-            coarea.sample(model, seed=seed, progress=False)
-            totals.append(time.perf_counter() - began)
-    return sum(searches[1:]) / 5, sum(totals[1:]) / 5
+    seconds(coarea.sample)
+    return seconds(coarea.prepare) - seconds(coarea.prepare, search=False), seconds(coarea.sample)
 
 
 if __name__ == "__main__":

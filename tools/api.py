@@ -13,11 +13,11 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 SECTIONS = {
     "Building a model": "from_numpyro from_pymc from_stan from_log_density Model Model.constrain "
     "Model.set_prior Model.prior Model.with_measure",
-    "Inference": "sample optimize reweight free_energy",
+    "Inference": "sample prepare Plan optimize reweight free_energy",
     "Audits": "check compare conflict",
     "Terms for other samplers": "log_gram log_jacobian",
     "Plots": "plots.convergence plots.marginals plots.level_set plots.profile plots.prior",
-    "Errors": "CoareaError ModelError InfeasibleError ImproperError SamplingWarning",
+    "Errors": "CoareaError ModelError SearchError InfeasibleError ImproperError SamplingWarning",
 }
 OPENING = """# API
 
