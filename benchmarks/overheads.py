@@ -1,4 +1,4 @@
-"""What the analyses cost beside `sample`, and what a connected set pays for the search for components.
+"""What the analyses cost beside `sample`, and what one component pays for the search.
 
 python -m benchmarks.overheads
 """

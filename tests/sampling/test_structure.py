@@ -114,11 +114,12 @@ def test_a_problem_beyond_the_dense_limit_takes_steps():
     assert trace.sample_stats["acceptance_rate"].mean() > 0.1
 
 
-@pytest.mark.parametrize("count", [40, 400])
-def test_a_sparse_set_with_countless_pieces_is_refused(count):
-    model = normal(x=count, y=count).constrain(lambda p: p["x"] * p["y"], 1.0, name="area")
-    with pytest.raises(coarea.ModelError, match=r"'area\[\d+\]'.*over 64 pieces"):
-        coarea.sample(model, seed=1)
+def test_a_sparse_set_with_countless_mirror_images():
+    model = coarea.from_log_density(
+        lambda p: -0.5 * jnp.sum((p["x"] - 0.5) ** 2 + p["y"] ** 2), {"x": 40, "y": 40}
+    )
+    x = sampled(model.constrain(lambda p: p["x"] * p["y"], 1.0), "block")["x"]
+    assert_mean((x > 0).mean(axis=2), 0.7502863, 0.5, 1.0)
 
 
 def test_one_equation_with_two_roots_among_many():
@@ -144,10 +145,11 @@ def test_equations_that_rounding_would_decide_are_refused(order, size):
         coarea.sample(normal(x=size).constrain(lambda p: jnp.diff(p["x"], order)), seed=1)
 
 
-def test_roots_with_no_mass_do_not_count_as_pieces():
+@pytest.mark.parametrize("root", [-3.0, -3.5])
+def test_roots_with_no_mass_do_not_count_as_components(root):
     model = coarea.from_log_density(
         lambda p: -0.5 * jnp.sum((p["x"] - 3) ** 2 + p["y"] ** 2), {"x": 400, "y": 400}
-    ).constrain(lambda p: p["x"] ** 2 - p["y"] ** 2, 9.0)
+    ).constrain(lambda p: (p["x"] - 3) * (p["x"] - root) - p["y"] ** 2)
     assert sampled(model, "block", 400)["x"].min() >= 3
 
 

@@ -16,6 +16,8 @@ _MAX_CHARTS, _MAX_ENTRIES = 256, 30_000_000
 _MAX_CHARTED_NOISE = 100
 MAX_CURVED_DIMENSION = 8
 """Beyond this dimension, several charts cover a curved component no better than one."""
+MAX_JUMPED = 100
+"""Beyond about this dimension, the noise in a chart makes most jumps fail."""
 
 
 def can_chart(reduction: Reduction, count: int) -> bool:

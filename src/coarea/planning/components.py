@@ -13,7 +13,7 @@ from coarea.mcmc.adaptation import StepSize
 from coarea.mcmc.chain import Chunk
 
 # In nats. A region with under 5e-5 of another's mass would not show in a usual run.
-_NEGLIGIBLE = 10.0
+NEGLIGIBLE_NATS = 10.0
 # Two groups along a coordinate hold this share of its variance between them. A normal has 0.64, a
 # uniform 0.75, and two normals that lie five sds apart 0.86.
 _BIMODAL = 0.8
@@ -63,7 +63,7 @@ class Component(NamedTuple):
     @property
     def log_mass(self) -> float:
         """A rough estimate, which steers proposals and has no effect on the distribution."""
-        return float(self.mass.low + self.mass.high) / 2
+        return float(np.clip(self.mass, -1e300, 1e300).mean())
 
     def joined(self, other: "Component") -> "Component":
         """With the other's draws too, and the tuning of the heavier one."""
@@ -76,7 +76,7 @@ class Component(NamedTuple):
 
 def is_negligible(high: np.ndarray, components: list[Component]) -> np.ndarray:
     """Whether regions whose log mass is at most `high` are sure not to matter beside these."""
-    return high < max((x.mass.low for x in components), default=-np.inf) - _NEGLIGIBLE
+    return high < max((x.mass.low for x in components), default=-np.inf) - NEGLIGIBLE_NATS
 
 
 def overlaps(

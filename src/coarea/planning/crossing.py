@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse.csgraph import shortest_path
 
 from coarea.geometry.rank import involved_columns
-from coarea.planning.atlas import MAX_CURVED_DIMENSION
+from coarea.planning.atlas import MAX_CURVED_DIMENSION, MAX_JUMPED
 from coarea.planning.components import (
     Component,
     nearest_component,
@@ -17,6 +17,8 @@ from coarea.planning.search import Census
 
 # Charts are fitted to this many draws of each component, as far as a quarter of the budget goes.
 _CHARTED = (240, 1600)
+# They come from many chains of this length, since a few long ones may miss a slow corner.
+_STRETCH = 80
 # The iterations of each chain of a trial, and how many components get one.
 _TRIAL, _MAX_TRIED = 60, 64
 # The share of the variance of a component's indicator that may lie between such chains: it is
@@ -24,12 +26,16 @@ _TRIAL, _MAX_TRIED = 60, 64
 _QUICK = 0.15
 
 
-def longer(pilots: Pilots, components: list[Component], most: int = _CHARTED[1]) -> list[Component]:
-    """The components, with enough new draws to fit charts to."""
-    count = int(np.clip(pilots.budget.iterations / 4 / len(components), _CHARTED[0], most))
+def longer(pilots: Pilots, census: Census, most: int = _CHARTED[1]) -> list[Component]:
+    """The components with enough new draws to fit charts to, from wherever pilots have been."""
+    count = int(np.clip(pilots.budget.iterations / 4 / len(census.components), _CHARTED[0], most))
+    seen = [
+        x._replace(positions=np.vstack([x.positions, census.ends[census.labels == index]]))
+        for index, x in enumerate(census.components)
+    ]
     return [
         old._replace(positions=np.vstack(new.positions), log_densities=new.stat("lp").ravel())
-        for old, new in zip(components, pilots.draw(components, 4, count // 4), strict=True)
+        for old, new in zip(seen, pilots.draw(seen, count // _STRETCH, _STRETCH), strict=True)
     ]
 
 
@@ -51,11 +57,10 @@ def bottleneck(pilots: Pilots, reduction: Reduction, census: Census) -> Componen
         seen = np.vstack([draws, census.ends[census.labels == 0, :size]])
         return two_groups(seen[:, is_slow]) is not None
 
-    if not (pilots.dimension and would_help(component)):
+    if not (0 < pilots.dimension <= MAX_JUMPED and would_help(component)):
         return None
     # A leader's few draws are only a hint, and jumps take a second compilation.
-    (component,) = longer(pilots, [component], 640)
-    return longer(pilots, [component])[0] if would_help(component) else None
+    return longer(pilots, census)[0] if would_help(longer(pilots, census, 640)[0]) else None
 
 
 def cross(pilots: Pilots, components: list[Component]) -> tuple[bool, bool]:

@@ -134,6 +134,8 @@ def _fit(
             iteration >= _ITERATIONS and is_travelling.mean(axis=0).max() < 0.5
         ):
             break
+    # Those that follow a runaway may seem settled, and are on their way too.
+    is_gone |= is_gone.any() & (np.abs(centres) + scale > _HUGE ** (1 / 3))
     escaping = (np.abs(newton) > 30 * scale) | is_gone | (room == 0)
     runaway = escaping.mean(axis=0) >= 0.5
     return (

@@ -1,7 +1,9 @@
-"""Decide whether a pilot's draws are of a known component."""
+"""Decide whether a pilot's draws are of a known component, or of a far poorer region."""
 
 import numpy as np
 
+from coarea.geometry.feasible import descend
+from coarea.geometry.sparse import row_norms
 from coarea.mcmc.symmetries import Symmetries
 from coarea.planning.components import Component, overlaps
 from coarea.planning.reduction import Reduction
@@ -20,6 +22,7 @@ class Overlap:
         landscape, scale = reduction.starts.landscape, reduction.starts.scale
         lines = ridges(reduction.starts) if may_drift else np.zeros((0, len(scale)))
         basis = np.linalg.qr((lines / scale).T)[0]
+        self._landscape = landscape
         self._size, self._drift = len(scale), (basis / scale[:, None], basis.T * scale)
         curved = np.setdiff1d(landscape.binding, landscape.linear)
         self._linearise = landscape.probe.linearise(
@@ -52,6 +55,28 @@ class Overlap:
         reference = features(component.positions, component.log_densities)
         widths = np.append(scale, np.ones(reference.shape[1] - size))
         return overlaps(reference, features(positions, log_densities), widths, size)
+
+    def shortfall(self, component: Component, positions: np.ndarray) -> float:
+        """At least how many nats less mass the region of these draws has than the component.
+
+        The coordinates that keep the two apart are shifted over. What that gains shows through
+        the noise of thousands of others, as for one equation among many that is on a poor root.
+        """
+        landscape, scale = self._landscape, component.metric.scale[: self._size]
+        ours, theirs = component.positions[:, : self._size], positions[-4:, : self._size]
+        is_apart = (theirs > ours.max(axis=0)).all(axis=0) | (theirs < ours.min(axis=0)).all(axis=0)
+        shifted = theirs + is_apart * (ours.mean(axis=0) - theirs.mean(axis=0))
+        landed = descend(landscape.probe.linearise(landscape.rigid), shifted, scale, 20, 1e-9)
+        conditioned = landscape.varying_rows(
+            [not c.is_soft and c.measure != "surface" for c in landscape.density.constraints]
+        )
+
+        def log_masses(points: np.ndarray) -> np.ndarray:
+            slopes = row_norms(landscape.probe.linearise(conditioned)(points)[1] * scale)
+            return landscape.log_penalised(points, landscape.rigid) - np.log(slopes).sum(axis=1)
+
+        gains = log_masses(landed.points) - log_masses(theirs)
+        return float(gains.min()) if landed.feasible.all() and np.isfinite(gains).all() else 0.0
 
     def is_visited(self, component: Component, points: np.ndarray) -> bool:
         """Whether a fair number of these points lie within the range of a component's draws."""

@@ -13,7 +13,7 @@ import numpy as np
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import Phase, StepSize
 from coarea.mcmc.chain import Chunk, State
-from coarea.planning.components import Component, Mass, is_negligible
+from coarea.planning.components import NEGLIGIBLE_NATS, Component, Mass, is_negligible
 from coarea.planning.overlap import Overlap
 from coarea.planning.pilots import Pilots
 from coarea.planning.reduction import Reduction
@@ -27,6 +27,8 @@ _ROUNDS, _JUDGED = (12, 24, 48, 48, 48), 0.6
 _WARMUP = 100
 # A batch may have thousands of `init`s, of which this many get a pilot.
 _MAX_GIVEN = 64
+# Up to this many components are compared in pairs.
+_MAX_COMPARED = 4
 # The leader's draws and the followers each get about 5 ms of work, within these counts.
 _DRAWS, _FOLLOWERS, _ROUTINE_WORK = (48, 160), (12, 32), 2e5
 
@@ -104,7 +106,7 @@ class Search:
             if not (ripe := [x for x in pending if x.is_ripe]):
                 least = min(x.rounds for x in pending)
                 round_up.follow([x for x in pending if x.rounds == least])
-            elif (leaders := leaders - 1) > 0:
+            elif round_up.n_leaders < leaders:
                 round_up.lead(max(ripe, key=lambda x: x.height))
             else:
                 break
@@ -122,6 +124,7 @@ class _RoundUp:
         self, search: Search, pilots: Pilots, flock: list[_Pilot], known: Census | None
     ) -> None:
         self._search, self._pilots, self._flock = search, pilots, flock
+        self.n_leaders = 0
         self._found = dict(enumerate(known.components if known else ()))
         self._symmetries = pilots.moves.symmetries if pilots.is_moving else None
 
@@ -131,17 +134,26 @@ class _RoundUp:
 
     def lead(self, leader: _Pilot) -> None:
         """Explore the region around a pilot, and join those that it overlaps to it."""
-        reduction, best = self._search.reduction, self._best
+        reduction, best, rest = self._search.reduction, self._best, leader.window
+        if (
+            best
+            and rest
+            and not leader.rise
+            and self._search.overlap.shortfall(best, rest.positions) > NEGLIGIBLE_NATS
+        ):
+            leader.label = NEGLIGIBLE
+            return
         metric = (
             best.metric
             if best
             else Metric.of(reduction.scale, reduction.target.gram.takes_low_rank)
         )
+        self.n_leaders += 1
         new = own = self._pilots.lead(leader.position, metric, _WARMUP, self._search.draws)
         if best is None or own.mass.low > best.mass.low:
             self._pilots.budget.expect(own.steps)
         had_mass = not (leader.rise or is_negligible(np.array(leader.bound), [own]))
-        if (rest := leader.window) and had_mass and not self._meet(own, [rest]).all():
+        if rest and had_mass and not self._meet(own, [rest]).all():
             # It has crossed a bottleneck in its warm-up, and the place that it left is evidence.
             new = own._replace(positions=rest.positions, log_densities=rest.stat("lp")).joined(own)
 
@@ -184,6 +196,11 @@ class _RoundUp:
     def census(self) -> Census:
         found = list(self._found.values())
         kept = [x for x, y in self._found.items() if not is_negligible(y.mass.high, found)]
+        shortfall = self._search.overlap.shortfall
+        for label in list(kept) if len(kept) <= _MAX_COMPARED else ():
+            others = (self._found[x] for x in kept if x != label)
+            if any(shortfall(x, self._found[label].positions) > NEGLIGIBLE_NATS for x in others):
+                kept.remove(label)
         kept.sort(key=lambda x: -self._found[x].log_mass)
         renamed = {UNPLACED: UNPLACED} | {label: index for index, label in enumerate(kept)}
         labels = np.array([renamed.get(x.label, NEGLIGIBLE) for x in self._flock])

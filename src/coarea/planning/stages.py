@@ -20,7 +20,8 @@ import numpy as np
 from coarea.errors import CoareaError, ImproperError, ModelError
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
-from coarea.planning.atlas import can_chart, fit_atlas
+from coarea.planning.atlas import MAX_JUMPED, can_chart, fit_atlas
+from coarea.planning.components import Component
 from coarea.planning.crossing import bottleneck, cross, longer
 from coarea.planning.gaussian import Gaussian
 from coarea.planning.gaussian_block import GaussianBlock
@@ -153,7 +154,11 @@ def explore(
     if not options.search or budget.iterations < _LEAST_ITERATIONS:
         return None
     search = Search(reduction, options.may_drift or options.allow_improper)
-    pilots = Pilots(target, target.size, Moves(mirror_images(landscape)), seed, budget)
+    # Under several equations, mirror images may differ only in orientation, as the two halves of
+    # the orthogonal group do. No statistic of the draws shows that, so those moves are always made.
+    may_hide = len(np.setdiff1d(landscape.binding, landscape.linear)) > 1
+    moves = Moves(mirror_images(landscape) if may_hide else None)
+    pilots = Pilots(target, target.size, moves, seed, budget)
     return Exploration(search, pilots, search.explore(pilots, search.first_starts(), _FEW))
 
 
@@ -170,14 +175,19 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
             gradients=budget.spent, max_halvings=pilots.settings.max_halvings, warnings=warnings
         )
 
+    def jumps(components: list[Component]) -> Moves:
+        symmetries = pilots.moves.symmetries or mirror_images(reduction.starts.landscape)
+        return Moves(symmetries, fit_atlas(reduction, components))
+
     if census.is_single:
         if not (can_chart(reduction, 8) and (slow := bottleneck(pilots, reduction, census))):
             return planned(pilots.moves)
-        return planned(pilots.moves._replace(jumps=fit_atlas(reduction, [slow])))
+        return planned(jumps([slow]))
 
-    # Where there are many, symmetries may make them few.
+    # Where they are many or large, symmetries may make them few.
     steps = census.components[0].steps
-    if not census.is_complete and (symmetries := all_symmetries(reduction.starts.landscape, steps)):
+    suits_jumps = census.is_complete and pilots.dimension <= MAX_JUMPED
+    if not suits_jumps and (symmetries := all_symmetries(reduction.starts.landscape, steps)):
         pilots = pilots.with_moves(Moves(symmetries))
         census = search.explore(pilots, census.ends[census.labels != NEGLIGIBLE], _FEW)
 
@@ -197,8 +207,7 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
 
     fallback = None
     if census.is_complete and can_chart(reduction, len(census.components)):
-        atlas = fit_atlas(reduction, longer(pilots, census.components))
-        jumping = pilots.with_moves(pilots.moves._replace(jumps=atlas))
+        jumping = pilots.with_moves(jumps(longer(pilots, census)))
         is_linked, is_quick = cross(jumping, census.components)
         if is_quick:
             return planned(jumping.moves)

@@ -16,13 +16,7 @@ _TRIED = 4
 
 
 def mirror_images(landscape: Landscape) -> Symmetries | None:
-    """Flips of all parameters, of one, or of the first slice along one of its axes.
-
-    With several equations such images may differ only in orientation, as the two halves of the
-    orthogonal group do. No statistic of pilot draws shows that, so these moves are always made.
-    """
-    if len(np.setdiff1d(landscape.binding, landscape.linear)) < 2:
-        return None
+    """Flips of all parameters, of one, or of the first slice along one of its axes."""
     involved = involved_columns(landscape.survey.jacobians[:, landscape.binding])
     flips = [(x, np.zeros(1, int)) for x in _slices(landscape) if involved[x == 0].any()]
     return _symmetric(landscape, flips, [], 1)
