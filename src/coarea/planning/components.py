@@ -13,7 +13,7 @@ from coarea.mcmc.adaptation import StepSize
 from coarea.mcmc.chain import Chunk
 
 # In nats. A region with under 5e-5 of another's mass would not show in a usual run.
-_NEGLIGIBLE = 10.0
+NEGLIGIBLE_NATS = 10.0
 # Two groups along a coordinate hold this share of its variance between them. A normal has 0.64, a
 # uniform 0.75, and two normals that lie five sds apart 0.86.
 _BIMODAL = 0.8
@@ -63,11 +63,11 @@ class Component(NamedTuple):
     @property
     def log_mass(self) -> float:
         """A rough estimate, which steers proposals and has no effect on the distribution."""
-        return float(self.mass.low + self.mass.high) / 2
+        return float(np.clip(self.mass, -1e300, 1e300).mean())
 
     def joined(self, other: "Component") -> "Component":
         """With the other's draws too, and the tuning of the heavier one."""
-        return max(other, self, key=lambda x: x.mass.low)._replace(
+        return max(other, self, key=lambda x: float(x.mass.low))._replace(
             positions=np.vstack([self.positions, other.positions]),
             log_densities=np.append(self.log_densities, other.log_densities),
             mass=Mass(*np.maximum(self.mass, other.mass)),
@@ -76,7 +76,7 @@ class Component(NamedTuple):
 
 def is_negligible(high: np.ndarray, components: list[Component]) -> np.ndarray:
     """Whether regions whose log mass is at most `high` are sure not to matter beside these."""
-    return high < max((x.mass.low for x in components), default=-np.inf) - _NEGLIGIBLE
+    return high < max((x.mass.low for x in components), default=-np.inf) - NEGLIGIBLE_NATS
 
 
 def overlaps(
@@ -100,7 +100,7 @@ def overlaps(
 
     # Curved components may share all their ranges, and yet keep their distance.
     landmarks, late = (x[:: -(-len(x) // _LANDMARKS)] for x in (early, late))
-    usual = _distances(late, landmarks).min(axis=-1).max()
+    usual = np.quantile(_distances(late, landmarks).min(axis=-1), 0.9)
     return ~(is_apart | (_distances(theirs, landmarks).min(axis=(1, 2)) > 1.5 * usual + 1e-5))
 
 
@@ -111,7 +111,8 @@ def slow_coordinates(draws: np.ndarray, scale: np.ndarray) -> np.ndarray:
 
 def two_groups(draws: np.ndarray) -> np.ndarray | None:
     """A mask that divides the draws, if they fall into two groups along one of their columns."""
-    count, ordered = len(draws), np.sort(draws - draws.mean(axis=0), axis=0)
+    count, centre = len(draws), draws.mean(axis=0)
+    ordered = np.sort(draws - centre, axis=0)
     sizes = np.arange(1, count)[:, None]
     shares = np.cumsum(ordered, axis=0)[:-1] ** 2 / (sizes * (count - sizes))
     shares /= ordered.var(axis=0) + 1e-300
@@ -120,7 +121,7 @@ def two_groups(draws: np.ndarray) -> np.ndarray | None:
     if shares.max(initial=0) < _BIMODAL:
         return None
     cut, column = np.unravel_index(shares.argmax(), shares.shape)
-    return draws[:, column] - draws[:, column].mean() > ordered[cut, column]
+    return (draws - centre)[:, column] > ordered[cut, column]
 
 
 @np.errstate(all="ignore")
@@ -142,6 +143,16 @@ def nearest_component(draws: np.ndarray, references: list[np.ndarray]) -> np.nda
     landmarks = (pooled[:, used] - centre) / scale
     nearest = [_distances((x - centre) / scale, landmarks).argmin(axis=1) for x in blocks]
     return owners[np.concatenate(nearest)]
+
+
+def far_apart(points: np.ndarray, count: int) -> list[int]:
+    """So many indices: the first point's, and then each time the farthest from those taken."""
+    order, distances = [0], np.full(len(points), np.inf)
+    while len(order) < count:
+        distances = np.minimum(distances, np.linalg.norm(points - points[order[-1]], axis=1))
+        distances[order[-1]] = -1
+        order.append(int(np.argmax(distances)))
+    return order
 
 
 def _lies_beyond(reference: np.ndarray, others: np.ndarray) -> np.ndarray:

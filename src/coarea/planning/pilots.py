@@ -13,7 +13,7 @@ from coarea.mcmc.adaptation import Phase, StepSize
 from coarea.mcmc.chain import MAX_HALVINGS, STATS, Chain, Chunk, Kernel, Settings, State
 from coarea.mcmc.moves import Moves
 from coarea.mcmc.rattle import Outcome
-from coarea.planning.components import Component, Mass
+from coarea.planning.components import Component, Mass, far_apart
 from coarea.progress import Report, silent
 
 USUAL_RUN = 8000
@@ -71,13 +71,16 @@ class Pilots:
     ) -> None:
         self._target, self._seed, self.budget, self.moves = target, seed, budget, moves
         self.settings = Settings.usual(target, max_depth=_DEPTH)._replace(max_halvings=max_halvings)
+        # Until `with_moves`, the draws show where chains get by their trajectories alone.
+        self.settings, self.is_moving = self.settings._replace(moves_from=len(Phase)), False
         self._kernel = Kernel(target, size, self.settings, moves)
         self.dimension = size - target.rank
 
     def with_moves(self, moves: Moves) -> "Pilots":
         other = copy(self)
-        other._kernel = Kernel(self._target, self._kernel.size, self.settings, moves)
-        other.moves = moves
+        other.settings = self.settings._replace(moves_from=Phase.STEP_SIZE.value)
+        other._kernel = Kernel(self._target, self._kernel.size, other.settings, moves)
+        other.moves, other.is_moving = moves, True
         return other
 
     def lead(self, position: np.ndarray, metric: Metric, warmup: int, draws: int) -> Component:
@@ -102,8 +105,10 @@ class Pilots:
         return Component(chunk.positions, chunk.stat("lp"), *tuning, steps, mass)
 
     def follow(self, states: State, metric: Metric, phase: Phase, length: int) -> Chunk:
-        """Run many pilots with one metric and all moves, as (pilots, length, ...)."""
-        kernel = self._kernel.with_settings(self.settings._replace(moves_from=0))
+        """Run many pilots with one metric, as (pilots, length, ...)."""
+        kernel = self._kernel
+        if self.is_moving:
+            kernel = kernel.with_settings(self.settings._replace(moves_from=phase.value))
 
         def run(rows: np.ndarray, seed: np.random.SeedSequence) -> Chunk:
             some = State(states.position[rows], StepSize(*(x[rows] for x in states.step_size)))
@@ -116,11 +121,12 @@ class Pilots:
         return draws
 
     def draw(self, components: list[Component], chains: int, length: int) -> list[Chunk]:
-        """From each component, with its own tuning."""
+        """From all over each component, with its own tuning."""
 
         def run(component: Component, seed: np.random.SeedSequence) -> Chunk:
             rng = np.random.default_rng(seed)
-            states = stacked(rng.choice(component.positions, chains), component.step_size)
+            starts = far_apart(component.positions / component.metric.scale, chains)
+            states = stacked(component.positions[starts], component.step_size)
             # Moves may lead to where the step must be shorter.
             return self._kernel.several(component.metric, states, Phase.STEP_SIZE, length, rng)
 

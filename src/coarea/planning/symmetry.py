@@ -16,13 +16,7 @@ _TRIED = 4
 
 
 def mirror_images(landscape: Landscape) -> Symmetries | None:
-    """Flips of all parameters, of one, or of the first slice along one of its axes.
-
-    With several equations such images may differ only in orientation, as the two halves of the
-    orthogonal group do. No statistic of pilot draws shows that, so these moves are always made.
-    """
-    if len(np.setdiff1d(landscape.binding, landscape.linear)) < 2:
-        return None
+    """Flips of all parameters, of one, or of the first slice along one of its axes."""
     involved = involved_columns(landscape.survey.jacobians[:, landscape.binding])
     flips = [(x, np.zeros(1, int)) for x in _slices(landscape) if involved[x == 0].any()]
     return _symmetric(landscape, flips, [], 1)
@@ -40,6 +34,15 @@ def all_symmetries(landscape: Landscape, steps: float) -> Symmetries | None:
     ranges = [x for x in landscape.density.layout.slices.values() if x.stop - x.start > 1]
     flips = [(x, np.unique(x[x >= 0])) for x in partitions]
     return _symmetric(landscape, flips, ranges, int(8 * (steps + 1)))
+
+
+def invariants(symmetries: Symmetries, points: np.ndarray) -> np.ndarray:
+    """For each point, its coordinates without the signs and the order that the moves change."""
+    flips = np.unique(symmetries.choices[:, 0])
+    points = np.where((symmetries.groups[flips] >= 0).any(axis=0), np.abs(points), points)
+    for start, stop in np.unique(symmetries.choices[:, 2:], axis=0):
+        points[:, start:stop].sort(axis=1)
+    return points
 
 
 def _slices(landscape: Landscape) -> Iterator[np.ndarray]:
