@@ -21,7 +21,7 @@ from jax.scipy.special import xlogy
 from coarea.frontends import distances as rules
 from coarea.frontends.distances import Distance, Marked, constant
 from coarea.model.linearity import MOVES
-from coarea.model.traced import Traced, trace
+from coarea.model.traced import Traced
 
 
 @jax.jit
@@ -79,19 +79,21 @@ _NUMBERS = (np.dtype(np.float64), np.dtype(np.int64))
 _SPECIAL = re.compile(r"jax\W.*scipy\W(special|betaln)\.py")
 
 
-def with_exact_logs(function: Traced, example: Any, what: str, *, links: bool = False) -> Traced:
-    """The same function, with exact logs outside its loops. `example` and `what` are for `trace`.
+def with_exact_logs(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Call a function of a pytree, with exact logs wherever its marks reach outside its loops."""
+    jaxpr, types = jax.make_jaxpr(lambda x: function(x), return_shape=True)(argument)
+    return _evaluate(jaxpr, jaxpr.consts, argument, types, links=False)
 
-    With `links`, the results of `exp` and `expit` count as marked too.
-    """
-    jaxpr = function.select(lambda result: result).code.jaxpr
 
-    def exact(argument: Any) -> Any:
-        inputs = list(map(Marked, jax.tree.leaves(argument)))
-        results = _run(jaxpr, function.constants, inputs, _wanted(jaxpr, ()), links)
-        return jax.tree.unflatten(function.code.outputs, [result.array for result in results])
+def with_exact_links(function: Traced, argument: Any) -> Any:
+    """Call a traced function with exact logs, both of its marks and of each `exp` and `expit`."""
+    return _evaluate(function.code.jaxpr, function.constants, argument, function.types, links=True)
 
-    return trace(exact, example, what).select(lambda result: result)
+
+def _evaluate(jaxpr: Any, constants: Sequence[Any], argument: Any, types: Any, links: bool) -> Any:
+    inputs = list(map(Marked, jax.tree.leaves(argument)))
+    results = _run(jaxpr, constants, inputs, _wanted(jaxpr, ()), links)
+    return jax.tree.unflatten(jax.tree.structure(types), [result.array for result in results])
 
 
 def _wanted(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
@@ -125,10 +127,7 @@ def _run(
     origins = _MARKS | _LINKS if links else _MARKS
 
     def read(x: Any) -> Marked:
-        if not isinstance(x, Literal):
-            return known[x]
-        is_number = x.aval.shape == () and x.aval.dtype in _NUMBERS and math.isfinite(x.val)
-        return Marked(x.val, number=float(x.val) if is_number else None)
+        return _literal(x) if isinstance(x, Literal) else known[x]
 
     for equation in jaxpr.eqns:
         name, operands = _name(equation), [read(x) for x in equation.invars]
@@ -227,8 +226,14 @@ def _bind(equation: JaxprEqn, operands: list[Marked]) -> list[Any]:
     return results if primitive.multiple_results else [results]
 
 
+def _literal(x: Any) -> Marked:
+    is_number = x.aval.shape == () and x.aval.dtype in _NUMBERS and math.isfinite(x.val)
+    return Marked(x.val, number=float(x.val) if is_number else None)
+
+
 def _datum(array: Any) -> Marked:
-    if array.dtype not in _NUMBERS or not array.size:
+    is_known = isinstance(array, np.ndarray | Array) and not isinstance(array, jax.core.Tracer)
+    if not (is_known and array.dtype in _NUMBERS and array.size):
         return Marked(array)
     first = (elements := np.asarray(array)).flat[0]
     is_uniform = np.isfinite(first) and (elements == first).all()

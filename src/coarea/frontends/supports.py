@@ -1,6 +1,7 @@
 """The supports that parameters are declared on, and the tracing of a model over them."""
 
 from collections.abc import Callable
+from functools import partial
 
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import (
@@ -62,10 +63,10 @@ def trace_model(
         evaluation = run(free)
         return evaluation._replace(terms=evaluation.terms | length_terms(layout, free))
 
-    traced = trace(whole, layout.types, what)
-    check_indices(traced, what, may_drop=may_drop)
     has_bounds = any(parameter.bounded for parameter in layout)
-    return with_exact_logs(traced, layout.types, what) if has_bounds else traced
+    traced = trace(partial(with_exact_logs, whole) if has_bounds else whole, layout.types, what)
+    check_indices(traced, what, may_drop=may_drop)
+    return traced.select(lambda evaluation: evaluation) if has_bounds else traced
 
 
 def _marking_bijector(support: constraints.Constraint) -> Transform | None:

@@ -88,6 +88,16 @@ def _second_core() -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _verify(program: Program, draws: Draws) -> list[str]:
+    """Have the front end check its translation at the draws. No failure may cost them."""
+    if not (program.verify and draws.values.keys() >= set(program.parameters)):
+        return []
+    try:
+        return program.verify({name: draws.values[name] for name in program.parameters})
+    except Exception as error:
+        return [f"The translation of the model could not be checked at the draws: {error!r}"]
+
+
 def _generate(program: Program, draws: Draws, seed: np.random.SeedSequence) -> list[str]:
     """A failure here must not cost the draws."""
     if not (draws.generates and program.generate):
@@ -99,16 +109,6 @@ def _generate(program: Program, draws: Draws, seed: np.random.SeedSequence) -> l
         return [f"The generated quantities are left out of the trace. {error}"]
     unknown = sorted(set(draws.var_names or ()) - {*program.names, *draws.generated})
     return [f"`var_names` has {name!r}, which is no variable." for name in unknown]
-
-
-def _verify(program: Program, draws: Draws) -> list[str]:
-    """Have the front end check its translation at the draws. No failure may cost them."""
-    if not (program.verify and draws.values.keys() >= set(program.parameters)):
-        return []
-    try:
-        return program.verify({name: draws.values[name] for name in program.parameters})
-    except Exception as error:
-        return [f"The translation of the model could not be checked at the draws: {error!r}"]
 
 
 def _storable(seed: np.random.SeedSequence) -> int | str:

@@ -17,7 +17,7 @@ import numpy as np
 
 from coarea.compilation import jit
 from coarea.errors import ModelError
-from coarea.frontends.logarithms import with_exact_logs
+from coarea.frontends.logarithms import with_exact_links
 from coarea.frontends.stan.agreement import Comparison
 from coarea.frontends.stan.blocks import Blocks, read
 from coarea.frontends.stan.data import Data, read_data
@@ -172,7 +172,7 @@ class Translation:
         program = Program(
             layout,
             tuple(name for name in names if name not in layout.slices),
-            with_exact_logs(sampled, layout.types, self.name, links=True),
+            trace(partial(with_exact_links, sampled), layout.types, self.name).select(lambda x: x),
             self._unconstrain,
             frozenset(terms.likelihood),
             sources=terms.sources,
