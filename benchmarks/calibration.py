@@ -76,7 +76,7 @@ def without_table_term(p):
     return root_gram(lambda u: margins({"x": jax.nn.sigmoid(u).reshape(SHAPES.shape)}), logits)
 
 
-def equal_pieces(p):
+def equal_components(p):
     side = (p["x"][:, 0] > 0).astype(int)
     return 1 / np.bincount(side)[side]
 
@@ -110,7 +110,7 @@ PROBLEMS = {
         {"x": dist.Normal(np.array([0.8, 0.0]))},
         branches,
         lambda x: {"x0": x[:, 0], "x1": x[:, 1], "x0² + x1²": np.sum(x**2, axis=1)},
-        equal_pieces,
+        equal_components,
     ),
 }
 

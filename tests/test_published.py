@@ -45,7 +45,7 @@ def test_traffic_injuries_in_new_york():
 
 @pytest.mark.parametrize("seed", [1, 4, 6])
 def test_lynx_and_hare(seed):
-    """Most starts lead to a mode with no mass, or to an orbit that overflows."""
+    """Most starts lead to a mode with no mass, or to a trajectory that overflows."""
     draws = coarea.sample(
         nuts_problems.lynx_hare().model, draws=3000, chains=2, seed=seed
     ).posterior

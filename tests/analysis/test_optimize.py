@@ -68,7 +68,7 @@ def test_a_mode_on_a_bound():
     assert mode.multipliers["sum"] == pytest.approx(2)
 
 
-def test_the_highest_of_several_pieces_and_redundant_rows():
+def test_the_highest_of_several_components_and_redundant_rows():
     model = independent(x=dist.Normal(-0.1), y=dist.Normal())
     assert coarea.optimize(model.constrain(lambda p: p["x"] * p["y"], 1), seed=1).values["x"] < 0
     table = independent(x=dist.Gamma(2.0).expand((2, 2))).constrain(margins, [2, 2, 1, 3])

@@ -28,7 +28,7 @@ def test_the_law_does_not_depend_on_a_dense_metric(measure, exact, bugs):
 
 
 @pytest.mark.parametrize("halvings", [0, 6])
-def test_failed_steps_end_an_orbit_without_bias(halvings):
+def test_failed_steps_end_a_trajectory_without_bias(halvings):
     q, info = run_untuned(SINE, [0.0, 0.0], Metric.of(np.ones(2)), 1.0, 100_000, halvings)
     assert np.mean(info["outcome"] == Outcome.IRREVERSIBLE) > 0.02
     assert np.mean(info["step_halvings"] > 0) >= 0.5 * bool(halvings)
@@ -55,7 +55,7 @@ def test_without_constraints_it_agrees_with_blackjax():
         assert_mean(q[..., axis] ** 2 - peer_q[None, :, axis] ** 2, 0.0)
         assert_mean(q[..., axis] ** 2, widths[axis] ** 2, 1.2 * widths[axis] ** 2)
     assert_mean(info["energy"] - peer_energy, 0.0, 0.2)
-    # BlackJAX has no checks across the seam of two subtrees, so its orbits are a little longer.
+    # BlackJAX has no checks across the seam of two subtrees, so its paths are a little longer.
     assert 0.8 < info["n_steps"].mean() / peer_steps.mean() < 1.02
 
 

@@ -24,7 +24,7 @@ def test_a_lifted_funnel():
     assert_mean(batch(funnel(0.01), draws=400)["v"], 0.6379479, 2.01546)
 
 
-def test_pieces_get_their_weights():
+def test_components_get_their_weights():
     model = coarea.from_log_density(
         lambda p: -0.5 * ((p["x"] - 0.5) ** 2 + p["y"] ** 2), {"x": (), "y": ()}
     ).constrain(lambda p: p["x"] * p["y"], 1.0)

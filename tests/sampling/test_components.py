@@ -35,7 +35,7 @@ def test_hyperbola(options, share, mean):
     assert_mean(x, mean, 1.227059, 0.1168108)
 
 
-def test_a_penalty_has_the_same_pieces():
+def test_a_penalty_has_the_same_components():
     x = one_chain(hyperbola(scale=0.05), 20_000, method="penalty")["x"]
     assert_mean(x > 0, 0.7502863, 0.5, 1.0)
 
@@ -45,7 +45,7 @@ def test_unequal_branches_whatever_the_start(init):
     assert_mean(one_chain(hyperbola(0.5, 0.5), init=init)["x"] > 0, 0.900, 0.5, 1.0)
 
 
-def test_a_start_on_a_piece_with_no_mass_is_left():
+def test_a_start_on_a_component_with_no_mass_is_left():
     x = one_chain(hyperbola(10.0, 10.0), 2000, init={"x": -1.0, "y": -1.0})["x"]
     assert (x > 0).all()
 

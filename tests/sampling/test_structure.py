@@ -38,7 +38,7 @@ def entangled(rows):
 
 @pytest.mark.parametrize(("measure", "exact"), [("conditional", 4.5), ("surface", 3.476396)])
 def test_independent_ellipses(measure, exact):
-    """Enough of them that the search for starts and pieces is sparse too."""
+    """Enough of them that the search for starts and components is sparse too."""
     x = sampled(flat(x=400, y=400).constrain(ellipses, measure=measure), "block", 400)["x"]
     assert_mean((x**2).mean(axis=2), exact, 3.476396 + 4.5 - exact)
 

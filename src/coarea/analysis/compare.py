@@ -97,14 +97,16 @@ def compare(
         progress_bar(progress, most) as report,
         ThreadPoolExecutor(most if executor else cores()) as pool,
     ):
-        ladder = _Ladder(model, np.random.default_rng(search_seed), scales is not None)
-        draws = draws or ladder.affordable_draws
-        measures: tuple[Measure, ...] = ("conditional", "surface")[: 2 if ladder.has_surface else 1]  # type: ignore[assignment]
+        variants = _Variants(model, np.random.default_rng(search_seed), scales is not None)
+        draws = draws or variants.affordable_draws
+        measures: tuple[Measure, ...] = ("conditional", "surface")[
+            : 2 if variants.has_surface else 1
+        ]  # type: ignore[assignment]
 
         def sample_one(scale: float, measure: Measure, seed: np.random.SeedSequence) -> Run:
-            variant = ladder.at(scale).with_measure(measure)
+            variant = variants.at(scale).with_measure(measure)
             try:
-                trace, problems = ladder.sample(variant, draws, seed, executor)
+                trace, problems = variants.sample(variant, draws, seed, executor)
                 result = Run.of(model.program, scale, measure, trace, problems)
             except (ImproperError, InfeasibleError) as error:
                 if scale:
@@ -125,11 +127,11 @@ def compare(
                 for job in jobs.values():
                     job.cancel()
 
-        rungs = list(ladder.scales if scales is None else scales)
+        rungs = list(variants.scales if scales is None else scales)
         first = len(rungs) if scales is not None else _LEAST_RUNGS
-        own = [ladder.own_scale] if scales is None and ladder.own_scale else []
+        own = [variants.own_scale] if scales is None and variants.own_scale else []
         runs = sample_all([0.0, *dict.fromkeys(rungs[:first] + own)])
-        result = Comparison(model, tuple(runs), ladder.scale_note, ladder.own_scale)
+        result = Comparison(model, tuple(runs), variants.scale_note, variants.own_scale)
         for scale in rungs[first:]:
             if not result.has_rigid_limit or result.is_small_at(rungs[rungs.index(scale) - 1]):
                 break
@@ -142,7 +144,7 @@ def compare(
     return result
 
 
-class _Ladder:
+class _Variants:
     """Soft versions of a model, indexed by the scale of its first constraint."""
 
     @np.errstate(all="ignore")

@@ -73,7 +73,7 @@ def free_energy(
         for the result of `arctan2`.
     draws
         For each of four chains at each level. The default is 500 (200 for two elements) to 2,000,
-        more for cheaper models. Where orbits are long, more and briefer ones take their place.
+        more for cheaper models. Long trajectories give way to more and briefer ones.
     progress
         Whether to show a progress bar. By default, terminals and notebooks get one.
     executor

@@ -83,6 +83,7 @@ def _covers(reduction: Reduction, points: np.ndarray) -> bool:
     No weight can show one that they miss.
     """
     with one_blas_thread():
+        reduction = reduce(reduction.starts.landscape, "auto")
         found = explore(reduction, np.random.SeedSequence(0), Options(may_drift=True))
     if found is None or found.census.is_single:
         return True

@@ -59,7 +59,8 @@ def ascend(
         landed = descend(linearise, aims, scale, iterations=30)
         there = expand(landed.points)
 
-        gain, rounding = there.value - here.value[active], 1e-14 * (1 + np.abs(there.value))
+        gain = there.value - here.value[active]
+        rounding = 1e-14 * (1 + np.abs(here.value[active]))
         is_better = landed.feasible & _is_finite(there) & (gain > -rounding)
         moved = active[is_better]
         points[moved] = landed.points[is_better]

@@ -13,27 +13,27 @@ from coarea.geometry.feasible import Linearise, descend, equilibrate
 Slope = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps points to an objective and its gradient, in units of the scale."""
 
-_STEPS_PER_DIMENSION, _HALVINGS, _CHARTS = 300, 50, 8
+_STEPS_PER_DIMENSION, _HALVINGS, _PLANES = 300, 50, 8
 
 
 def polish(
     slope: Slope, linearise: Linearise, point: np.ndarray, scale: np.ndarray, rank: int
 ) -> np.ndarray | None:
     """None if it does not settle."""
-    for _ in range(_CHARTS):
-        chart = _Chart(slope, linearise, point, scale, rank)
-        offset, is_settled = _maximise(chart)
+    for _ in range(_PLANES):
+        plane = _TangentPlane(slope, linearise, point, scale, rank)
+        offset, is_settled = _maximise(plane)
         if is_settled:
-            return chart.locate(offset)[0][0]
-        # It may only have come to the end of this chart.
-        if not chart(offset)[0] > chart(0 * offset)[0]:
+            return plane.locate(offset)[0][0]
+        # It may only have come to the end of this plane.
+        if not plane(offset)[0] > plane(0 * offset)[0]:
             break
-        point = chart.locate(offset)[0][0]
+        point = plane.locate(offset)[0][0]
     # No gradient shows where a wall runs, but in one dimension there is no way along it.
-    return point if chart.size == 1 else None
+    return point if plane.size == 1 else None
 
 
-class _Chart:
+class _TangentPlane:
     """The objective as a function of the offset from a point, along its tangents."""
 
     def __init__(
@@ -72,16 +72,16 @@ class _Chart:
         return start + landed.points @ moves, bool(landed.feasible.all())
 
 
-def _maximise(chart: _Chart) -> tuple[np.ndarray, bool]:
+def _maximise(plane: _TangentPlane) -> tuple[np.ndarray, bool]:
     """The offset, and whether only rounding stopped the rise, and not a step or a wall."""
     # The start is a little off the corner, on which a gradient may belong to no side.
-    here, inverse = 1e-3 * np.sin(np.arange(1.0, chart.size + 1)), np.eye(chart.size)
-    value, gradient = chart(here)
-    for _ in range(_STEPS_PER_DIMENSION * chart.size):
+    here, inverse = 1e-3 * np.sin(np.arange(1.0, plane.size + 1)), np.eye(plane.size)
+    value, gradient = plane(here)
+    for _ in range(_STEPS_PER_DIMENSION * plane.size):
         direction = inverse @ gradient
         rate, short, long, length, drop = gradient @ direction, 0.0, np.inf, 1.0, 0.0
         for _ in range(_HALVINGS):
-            higher, turned = chart(here + length * direction)
+            higher, turned = plane(here + length * direction)
             if not higher > value:
                 long, drop = length, value - higher
             elif turned @ direction > 0.5 * rate:

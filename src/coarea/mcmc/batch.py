@@ -32,7 +32,7 @@ class _State(NamedTuple):
 
 
 class Batch:
-    """The step size, the metric and the length of the orbits are shared by all chains."""
+    """The step size, the metric and the length of the trajectories are shared by all chains."""
 
     def __init__(
         self,
@@ -104,12 +104,12 @@ class Batch:
             yield self._state.positions, accelerations, stats
 
     def _fit(self, draws: np.ndarray, forces: np.ndarray) -> None:
-        # About each chain's own mean, since the metric must fit a piece.
+        # About each chain's own mean, since the metric must fit a component.
         draws, forces = (
             np.vstack(list(x - x.mean(axis=1, keepdims=True))) for x in (draws, forces)
         )
         self.metric = estimate_metric(self.metric, draws, forces)
-        # Orbits of up to half a period make successive draws of the widest direction uncorrelated.
+        # Up to half a period makes successive draws of the widest direction uncorrelated.
         self._duration = np.pi * widest(self.metric, draws)
 
     def _thaw(self, first: np.ndarray) -> np.ndarray:

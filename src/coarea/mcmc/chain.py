@@ -30,7 +30,7 @@ from coarea.mcmc.target import Target
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
-# Early windows only have to find the mass and a rough metric, which short orbits do.
+# Early windows only have to find the mass and a rough metric, which short trajectories do.
 _EARLY_DEPTH, BRIEF_DEPTH = 6, 3
 # A step on a curved set can also fail to land, so it pays to keep it shorter.
 _ACCEPT_IF_FLAT, _ACCEPT_IF_CURVED = 0.8, 0.9

@@ -1,4 +1,4 @@
-"""Cover one step of an orbit with as many equal substeps as the curvature there needs.
+"""Cover one step of a trajectory with as many equal substeps as the curvature there needs.
 
 A step takes 2^k substeps for the smallest k that works. The way back must choose the same
 k, or the step is irreversible: so every coarser division is tried from the far end too.

@@ -28,7 +28,7 @@ def hmc(
     noise: Array,
     seed: Array,
 ) -> tuple[Draw, Info]:
-    """Hamiltonian Monte Carlo for one chain, with a Metropolis test at the orbit's end."""
+    """Hamiltonian Monte Carlo for one chain, with a Metropolis test at the trajectory's end."""
     # Each further halving is half as likely. The choice ignores the state, so it is exact.
     halvings = jnp.clip(jnp.ceil(jnp.log2(_CAUTIOUS / uniform(seed, 0))), 0, max_halvings)
 

@@ -14,7 +14,7 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     """The metric in which draws and their accelerations have the same covariance.
 
     With no constraint, an acceleration is a gradient, and this minimises the Fisher divergence
-    from a standard normal. On a level set it also holds the force that bends the orbit, so
+    from a standard normal. On a level set it also holds the force that bends the trajectory, so
     curvature counts as a wall, and a direction that a constraint forbids counts as nothing.
     """
     draws = (positions - positions.mean(axis=0)) / metric.scale

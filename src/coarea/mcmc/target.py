@@ -41,7 +41,7 @@ class Target(Protocol):
         """The same, with what depends on no position computed in advance."""
 
     def unlifted(self) -> "Target":
-        """The law of the leading coordinates, if the others follow from them."""
+        """The distribution of the leading coordinates, if the others follow from them."""
 
     def lift(self, coordinates: Array) -> Array:
         """The position that begins with these."""

@@ -71,7 +71,7 @@ class Constraint:
 
     @property
     def kind(self) -> str:
-        """All that decides the law, apart from the equation itself."""
+        """All that decides the distribution, apart from the equation itself."""
         kind = "soft" if self.is_soft else "rigid"
         if isinstance(self.scale, np.ndarray):
             ends = dict.fromkeys(f"{x:.6g}" for x in (self.scale.min(), self.scale.max()))

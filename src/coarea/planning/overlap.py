@@ -79,8 +79,8 @@ class Overlap:
         return float(gains.min()) if landed.feasible.all() and np.isfinite(gains).all() else 0.0
 
     def is_visited(self, component: Component, points: np.ndarray) -> bool:
-        """Whether a fair number of these points lie within the range of a component's draws."""
-        points = points[:: -(-len(points) // 4000)]
-        usual = np.full((len(points), 2), np.median(component.log_densities))
-        # A single draw often lies outside some range by chance, but not all of them do.
-        return bool(self(component, np.stack([points, points], axis=1), usual).sum() >= 8)
+        """Whether several stretches of a chain's draws, of any density, meet the component."""
+        stretches = points[: len(points) // 8 * 8].reshape(-1, 8, points.shape[1])
+        stretches = stretches[:: -(-len(stretches) // 500)]
+        usual = np.full(stretches.shape[:2], np.median(component.log_densities))
+        return bool(self(component, stretches, usual).sum() >= 4)

@@ -79,7 +79,7 @@ class Reduction:
         return False
 
     def for_either_measure(self, names: set[str]) -> "Reduction":
-        """The same law, with the structure that it has if these constraints are by area."""
+        """The same distribution, structured as if these constraints were by area."""
         target, density = self.target, self.target.density
         rows = self.starts.landscape.varying_rows([c.name in names for c in density.constraints])
         surface = target.surface or _surface(self.starts, rows)

@@ -13,7 +13,7 @@ from coarea.planning.landscape import Landscape
 _ROUNDS = 6
 # Two roots are one if they are closer than this many widths.
 SAME = 1e-4
-# The share of a law that may lie where the quantity cannot go.
+# The share of a distribution that may lie where the quantity cannot go.
 STRAY = 1e-3
 
 

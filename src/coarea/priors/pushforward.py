@@ -1,4 +1,4 @@
-"""Estimate the density that a model gives a quantity, wherever a wanted law has mass."""
+"""Estimate the density that a model gives a quantity, wherever a wanted distribution has mass."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +29,7 @@ _GOAL, _LIMIT = 0.006, 0.02
 _WORK, _MOST_EFFORT = 2.5e6, 30
 
 
-class Chart(NamedTuple):
+class Bijection(NamedTuple):
     """Coordinates of the quantity that have no bounds, in which power laws are straight."""
 
     forward: Callable[[Array], Array]
@@ -38,13 +38,13 @@ class Chart(NamedTuple):
     """Of `forward`."""
 
 
-PLAIN = Chart(lambda x: x, lambda x: x, lambda _: jnp.zeros(()))
+PLAIN = Bijection(lambda x: x, lambda x: x, lambda _: jnp.zeros(()))
 
 
 def push_forward(
     model: Problem,
     constraint: Constraint,
-    chart: Chart,
+    chart: Bijection,
     where: np.ndarray,
     log_law: Callable[[Array], Array],
     power: float,
@@ -110,7 +110,7 @@ def _joined(
     profile: Profile,
     model: Problem,
     constraint: Constraint,
-    chart: Chart,
+    chart: Bijection,
     where: np.ndarray,
     seed: np.random.SeedSequence,
     effort: int,

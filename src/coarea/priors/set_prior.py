@@ -1,4 +1,4 @@
-"""Give a quantity a law: multiply the prior by the new density over the old."""
+"""Give a quantity a distribution: multiply the prior by the new density over the old."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,7 +27,7 @@ from coarea.model.traced import Traced, trace
 from coarea.priors.keep import settled
 from coarea.priors.marginal import behind, marginal
 from coarea.priors.preimages import STRAY, Preimages
-from coarea.priors.pushforward import Chart, covering, push_forward
+from coarea.priors.pushforward import Bijection, covering, push_forward
 from coarea.priors.square import Square
 from coarea.profiles.plain import draws_of
 from coarea.target.density import Density, join
@@ -51,10 +51,10 @@ def set_prior(
     wanted = _Wanted(distribution, constraint, seed_sequence(seed))
     if not pooling:
         return model
-    # A second law for one quantity replaces the first, by dividing it out like any other term.
+    # A second prior for one quantity replaces the first, by dividing it out like any other term.
     while any(law.name == name for law in model.laws):
         name += "'"
-    # Flat parameters take their widths from this value, so it must show the law's size.
+    # Flat parameters take their widths from this value, so it must show the distribution's size.
     low, high = np.quantile(wanted.draws, [0.16, 0.84], axis=0)
     constraint = replace(constraint, name=name, value=np.where(high > -low, high, low))
     with one_blas_thread(), np.errstate(all="ignore"):
@@ -77,7 +77,7 @@ class _Wanted:
         self.seed, self._shape, support = seed, shape, distribution.support
         with suppress(NotImplementedError):
             if tuple((transform := biject_to(support)).inverse_shape(shape)) == shape:
-                self.chart = Chart(
+                self.chart = Bijection(
                     lambda x: transform(x.reshape(shape)).ravel(),
                     lambda x: transform.inv(x.reshape(shape)).ravel(),
                     lambda x: transform.log_abs_det_jacobian(
@@ -88,7 +88,7 @@ class _Wanted:
         if not hasattr(self, "chart"):
             raise ModelError(
                 f"{what} lies on {support}, which has fewer dimensions than the quantity. Give "
-                "the law of the elements that are free."
+                "the distribution of the elements that are free."
             )
         if not np.isfinite(self.draws).all() or not np.any(support(self.draws.reshape(-1, *shape))):
             raise ModelError(f"{what} has no valid draws. Check its arguments.")
@@ -161,7 +161,7 @@ class _Setter:
         return prior, Preimages(prior, constraint, self._rng)
 
     def _reach(self, preimages: Preimages) -> np.ndarray:
-        """Points for draws of the law, which must nearly all have one."""
+        """Points for draws of the distribution, which must nearly all have one."""
         draws = self._wanted.draws
         count = preimages.landscape.probe.affordable(_TESTED, 4)
         for values in (draws[self._rng.choice(len(draws), min(x, count))] for x in (64, count)):
@@ -225,7 +225,7 @@ class _Setter:
         return bool(found.mean() > 0.9 and np.allclose(before[found], after[found], 1e-7, 1e-7))
 
     def _estimated(self, model: Problem, prior: Problem, far: np.ndarray | None = None) -> Problem:
-        """`far` holds values that the estimate must cover, apart from the law's."""
+        """`far` holds values that the estimate must cover, apart from the distribution's."""
         constraint, wanted, chart = self._constraint, self._wanted, self._wanted.chart
         if constraint.size > 2:
             raise ModelError(
@@ -265,7 +265,7 @@ class _Setter:
         return self._with_law(model, "estimated", log_old, error=error, reach=reach, extend=extend)
 
     def _where(self, prior: Problem) -> np.ndarray:
-        """A pooled law is wider than the new one, and lies between it and the old."""
+        """A pooled distribution is wider than the new one, and lies between it and the old."""
         points = self._wanted.charted(self._wanted.draws)
         if self._power < 1:
             centre = np.median(points, axis=0)
@@ -284,7 +284,7 @@ class _Setter:
         is_plain: bool = False,
         **estimate: Any,
     ) -> Problem:
-        """A plain law needs no coordinate of its own."""
+        """A plain distribution needs no coordinate of its own."""
         name, quantity = self._constraint.name, self._constraint.quantity
 
         def log_weight(value: Array) -> Array:

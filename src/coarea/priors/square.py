@@ -33,7 +33,7 @@ _STARTS_PER_BRANCH, _NEWTON_STEPS = (2, 4, 8, 32), 20
 
 class Square:
     def __init__(self, prior: Problem, preimages: Preimages, points: np.ndarray) -> None:
-        """`prior` is the marginal one. `points` are where the new law puts the quantity."""
+        """`prior` is the marginal one. `points` are where the new prior puts the quantity."""
         self._prior, self._preimages, self._points = prior, preimages, points
         self._density, self._inside = preimages.landscape.density, preimages.involved
         self.inputs = {x for x, at in prior.program.layout.slices.items() if self._inside[at].any()}
@@ -102,7 +102,7 @@ class Square:
             terms |= {f"Jacobian of {name}": power * adjustment}
             return evaluation._replace(terms=evaluation.terms | terms)
 
-        # An earlier law that is divided out must not come back as a coordinate.
+        # An earlier distribution that is divided out must not come back as a coordinate.
         laws = (replace(x, log_weight=None, reach=None) if x.term in own else x for x in model.laws)
         model = replace(model, laws=tuple(laws))
         return self.with_side(with_run(model, run, proper=program.proper - self.inputs), name)
@@ -162,7 +162,7 @@ class _Branches:
         logs = jax.vmap(self._log_branch)(jnp.vstack([point, roots]))
         counts &= jnp.isfinite(logs[1:])
         share = -jax.nn.logsumexp(jnp.where(jnp.append(True, counts), logs - logs[0], -jnp.inf))
-        # Where two other branches merge, the slope is infinite, and would throw an orbit off.
+        # Where two other branches merge, the slope is infinite, and would throw a trajectory off.
         gaps = jnp.max(jnp.abs(roots[:, None] - roots) / self.scale, axis=2)
         is_pair = counts[:, None] & counts & np.tri(len(roots), k=-1, dtype=bool)
         return jnp.where(jnp.any(is_pair & (gaps < _MERGING)), lax.stop_gradient(share), share)

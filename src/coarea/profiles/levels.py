@@ -47,7 +47,7 @@ _AGREEING = 1.85
 # One round of fits misses one of two equal wells 1 time in 8.
 _ROUNDS = 4
 _PILOT, _COUNTED = 128, 128
-# A piece with this many of the counted draws would hardly be missed at a level close by.
+# A component with this many of the counted draws would hardly be missed at a level close by.
 _CONSPICUOUS = 7
 
 
@@ -61,7 +61,7 @@ class _Base(NamedTuple):
 class Level(NamedTuple):
     forces: np.ndarray
     """(batches, k)."""
-    pieces: tuple[int, int]
+    components: tuple[int, int]
     """How many the set has at least, and how many were seen."""
     has_jumps: bool
     diverged: float
@@ -90,7 +90,7 @@ class Levels:
         self._gaussian: Gaussian | None = None
 
     def sample(self, values: np.ndarray, neighbours: Sequence[Level | None]) -> list[Result]:
-        """Go on from each neighbour, or search afresh where there is none or it has pieces."""
+        """Go on from each neighbour, or search afresh where there is none or it has components."""
         jobs = deque(zip(values, neighbours, self._seed.spawn(len(values)), strict=True))
         results: list[Result] = []
         while jobs and not self._is_compiled:
@@ -207,7 +207,7 @@ class Levels:
                 )
 
         pilot = run(warmup, _PILOT // CHAINS)
-        # Stiff motions make most of the force's noise, so long orbits are mixed with brief ones.
+        # Stiff motions make most of the force's noise, so most trajectories are cut short.
         ratio = min(pilot.stats[:, STATS.index("n_steps")].mean() / 2**BRIEF_DEPTH * 1.5, 24)
         draws = self._draws * max(int(ratio / 2), 1)
         if draws > self._draws:
@@ -225,10 +225,10 @@ class Levels:
             references = [features(x.positions, x.log_densities) for x in plan.components]
             seen = features(spaced.positions, spaced.stat("lp"))
             counts = np.bincount(nearest_component(seen, references))
-        pieces = int(np.sum(counts >= _CONSPICUOUS)), int(np.sum(counts > 0))
+        components = int(np.sum(counts >= _CONSPICUOUS)), int(np.sum(counts > 0))
         diverged = float(np.mean(chunk.stats[:, STATS.index("outcome")] == Outcome.DIVERGED))
         ends = [(chain.state, chain.metric) for chain in chains]
-        return Level(batch_means(forces), pieces, has_jumps, diverged, base, ends, plan.moves)
+        return Level(batch_means(forces), components, has_jumps, diverged, base, ends, plan.moves)
 
 
 def _thorough_gaussian(model: Problem, rng: np.random.Generator) -> Gaussian:

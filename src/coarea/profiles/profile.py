@@ -1,7 +1,7 @@
 """Thermodynamic integration on a grid that is refined where the mean force needs it.
 
 An edge on which the quadrature does not converge, or across which the level set gains or loses a
-piece, holds a critical value. It is cut, and the profile falls into segments, each known up to
+component, holds a critical value. It is cut, and the profile falls into segments, each known up to
 a constant.
 """
 
@@ -23,7 +23,7 @@ _SEARCHED, _MAX_ADDED = {1: 9, 2: 3}, {1: 100, 2: 250}
 _LEAST_LINES = 7
 # In nats for one edge: an error that is worth another node, and one that cannot be let stand.
 _FINE, _BROKEN = {1: 1e-3, 2: 4e-3}, 0.02
-# Of an edge, as a share of the first grid's. Levels with several pieces are dear.
+# Of an edge, as a share of the first grid's. Levels with several components are dear.
 _SHORTEST, _SHORTEST_IF_DEAR, _SHORTEST_IF_ASKED = 2.0**-6, 2.0**-4, 2.0**-14
 
 Warp = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
@@ -148,7 +148,7 @@ class Survey:
                 self._forces[tuple(point)] = result.forces @ slope - bend
 
     def _neighbours(self, points: np.ndarray) -> list[Level | None]:
-        """Of the levels around, the one with most pieces, or else the nearest."""
+        """Of the levels around, the one with most components, or else the nearest."""
         known = {x: level for x, level in self._results.items() if isinstance(level, Level)}
         if not known:
             return [None] * len(points)
@@ -156,7 +156,7 @@ class Survey:
         here, there = self._ranks(points), self._ranks(np.array(list(known)))
         around = np.argsort(np.linalg.norm(here[:, None] - there, axis=2), axis=1, kind="stable")
         return [
-            max((levels[x] for x in row), key=lambda level: (level.has_jumps, level.pieces[1]))
+            max((levels[x] for x in row), key=lambda level: (level.has_jumps, level.components[1]))
             for row in around[:, : 2 ** points.shape[1]]
         ]
 
@@ -178,8 +178,8 @@ class Survey:
 
         edges = Edges.of(self._axes)
         middles = points[edges.ends].mean(axis=1)
-        pieces = np.array([x.pieces if isinstance(x, Level) else (0, 0) for x in results])
-        least, seen = np.moveaxis(pieces[edges.ends], 2, 0)
+        components = np.array([x.components if isinstance(x, Level) else (0, 0) for x in results])
+        least, seen = np.moveaxis(components[edges.ends], 2, 0)
         is_whole, is_limit = is_met[edges.ends].all(axis=1), np.ptp(1 * is_met[edges.ends], 1) > 0
         is_open = is_whole & (least <= seen[:, ::-1]).all(axis=1)
         weight = np.ones(len(middles)) if self._importance is None else self._importance(middles)

@@ -48,7 +48,7 @@ def normal_terms(model: Problem) -> list[NormalTerm]:
 
 
 def restated(model: Problem, terms: list[NormalTerm]) -> Problem:
-    """The same law, with a constraint in place of each of these terms."""
+    """The same distribution, with a constraint in place of each of these terms."""
     names = {term.name for term in terms}
     run = model.program.run.select(
         lambda run: without_terms(run, names)._replace(

@@ -1,7 +1,7 @@
 """Give a quantity that has a law a coordinate of its own, tied to it by a rigid constraint.
 
 The distribution is the same. But the law's bounds become a bijector in place of a wall, a narrow
-law costs no more than a wide one, and the pieces that it singles out are found and weighted.
+law costs no more than a wide one, and the components that it singles out are found and weighted.
 """
 
 from collections.abc import Callable
@@ -62,7 +62,7 @@ def tied(
 
     def gap(values: Values) -> Array:
         # Chains hardly cross a fold, where the density is zero. An equation that changes sign
-        # there makes each side a piece of its own, with moves between them.
+        # there makes each side a component of its own, with moves between them.
         return values.get(Law.side(name), 1.0) * (quantity(values) - values[coordinate.name])
 
     return widened.constrain(gap, name=name)
