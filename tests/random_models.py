@@ -183,7 +183,7 @@ def disagreement(draws, thin, thick):
 
 
 def judge(seed):
-    """Returns "right", "warned", "refused" or "wrong" with no warning, and the details."""
+    """Returns "right", "warned", "refused" or, with no warning, "wrong"; and the details."""
     problem = RandomModel.draw(seed)
     values, *shells = thin_shell(problem, np.random.default_rng([seed, 1]), 2)
     with warnings.catch_warnings(record=True) as caught:

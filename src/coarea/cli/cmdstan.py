@@ -42,8 +42,9 @@ def refuse_other_chains(output: Path, chains: int) -> None:
         )
 
 
-def write(trace: "DataTree", files: list[Path], program: str, warmup: int) -> None:
-    from coarea.mcmc.u_turns import MAX_DEPTH
+def write(
+    trace: "DataTree", files: list[Path], program: str, warmup: int, max_treedepth: int
+) -> None:
 
     stats = trace["sample_stats"]
     columns: dict[str, Any] = {column: stats[name].values for column, name in _STATS.items()}
@@ -57,7 +58,7 @@ def write(trace: "DataTree", files: list[Path], program: str, warmup: int) -> No
         "save_warmup": False,
         "thin": 1,
     }
-    sampler |= {"algorithm": "hmc", "engine": "nuts", "max_depth": MAX_DEPTH, "num_chains": 1}
+    sampler |= {"algorithm": "hmc", "engine": "nuts", "max_depth": max_treedepth, "num_chains": 1}
     model = re.sub(r"\W", "_", program, flags=re.ASCII) + "_model"
     for chain, (table, settings) in enumerate(zip(files[:chains], files[chains:], strict=True)):
         run: dict[str, Any] = {"id": chain + 1, "seed": trace.attrs["seed"]}

@@ -109,7 +109,7 @@ def sample(
     if files:
         with files.staged() as paths:
             if is_csv:
-                cmdstan.write(trace, paths, program.stem, warmup)
+                cmdstan.write(trace, paths, program.stem, warmup, max_treedepth)
             else:
                 trace.to_netcdf(paths[0], engine="h5netcdf")
     print(summary(trace))

@@ -108,7 +108,7 @@ class Structured:
         total = core.band.half_log_det + added.half_log_det + removed.half_log_det
         factors = SparseFactors(core, added.normals, border, removed, weights, total, total)
         signs = np.random.default_rng(0).choice([-1.0, 1.0], len(self.slots))
-        noise = jnp.max(jnp.abs(self._solve(factors, signs * rounding)))
+        noise = jnp.max(jnp.abs(self._solve(factors, rounding * signs)))
         return factors._replace(noise=noise), slopes
 
     def blank(self, m: int, n: int) -> Factors:

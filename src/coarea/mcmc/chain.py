@@ -100,6 +100,10 @@ class Chunk(NamedTuple):
     def stat(self, name: str) -> np.ndarray:
         return self.stats[..., STATS.index(name)]
 
+    def pooled(self) -> "Chunk":
+        """The draws of stacked chains, one after another."""
+        return Chunk(*(x.reshape(-1, x.shape[-1]) for x in self))
+
     def take(self, index: Any) -> "Chunk":
         return Chunk(*(x[index] for x in self))
 

@@ -114,7 +114,7 @@ def excursion(
     def normals(seed: Array, count: int) -> Array:
         return ndtri(uniform(stream(seed, 0), jnp.arange(count)) + 2.0**-54)
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def advance(state: tuple) -> tuple:
         here, count, returns, steps = state
         own = stream(seed, count + 1)
         draw, info = nuts(integrator, tuning.step_size, limits, here, normals(own, size), own)

@@ -34,7 +34,7 @@ _REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "re
 _REDUCTIONS |= {"reduce_prod", "reduce_sum"}
 _ALONG_AN_AXIS = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort"}
 
-Pattern = sparse.csr_array
+type Pattern = sparse.csr_array
 """Stands for an array that varies: a row for each element, and a column for each input."""
 
 
@@ -50,7 +50,7 @@ def sparsity(traced: Traced) -> Pattern | None:
         (result,) = _run(jaxpr, traced.constants, [sparse.eye_array(n, dtype=bool, format="csr")])
     except _TooDenseError:
         return None
-    return result.sorted_indices() if _varies(result) else Pattern((m, n), dtype=bool)
+    return result.sorted_indices() if _varies(result) else sparse.csr_array((m, n), dtype=bool)
 
 
 def _run(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
@@ -188,7 +188,7 @@ def _scan(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     width = next(filter(_varies, inputs)).shape[1]
 
     def pattern(x: Any, size: int) -> Pattern:
-        return x if _varies(x) else Pattern((size, width), dtype=bool)
+        return x if _varies(x) else sparse.csr_array((size, width), dtype=bool)
 
     def shifted(initial: Any, after: Any, size: int) -> tuple[Pattern, Pattern]:
         """What each iteration starts from, and what the last one leaves."""
@@ -231,7 +231,7 @@ def _collect(pattern: Pattern, sources: np.ndarray, targets: np.ndarray, size: i
     sources, targets = sources.ravel(), targets.ravel()
     _check(min(np.diff(pattern.indptr)[sources].sum(), size * pattern.shape[1]))
     links = np.ones(len(sources), bool), (targets, sources)
-    return Pattern(links, shape=(size, pattern.shape[0])) @ pattern
+    return sparse.csr_array(links, shape=(size, pattern.shape[0])) @ pattern
 
 
 def _reduce(pattern: Pattern, shape: tuple[int, ...], axes: Any) -> tuple[Pattern, np.ndarray]:

@@ -34,7 +34,7 @@ def longer(pilots: Pilots, census: Census, most: int = _CHARTED[1]) -> list[Comp
         for index, x in enumerate(census.components)
     ]
     return [
-        old._replace(positions=np.vstack(new.positions), log_densities=new.stat("lp").ravel())
+        old._replace(positions=new.pooled().positions, log_densities=new.stat("lp").ravel())
         for old, new in zip(seen, pilots.draw(seen, count // _STRETCH, _STRETCH), strict=True)
     ]
 
@@ -69,7 +69,7 @@ def cross(pilots: Pilots, components: list[Component]) -> tuple[bool, bool]:
     chains = max(8 // len(components), 1)
     chunks = pilots.draw(components, chains, _TRIAL)
     references = [features(x.positions, x.log_densities) for x in components]
-    draws = np.vstack([features(np.vstack(x.positions), x.stat("lp").ravel()) for x in chunks])
+    draws = np.vstack([features(x.pooled().positions, x.stat("lp").ravel()) for x in chunks])
     labels = nearest_component(draws, references).reshape(-1, _TRIAL)
 
     links = np.eye(len(components), dtype=bool)

@@ -1,6 +1,7 @@
 """All that is decided before warm-up."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -144,7 +145,7 @@ class Plan:
             )
             scale = census.components[0].metric.scale[: layout.size]
             name = layout.label(np.argmax(np.ptp(means, axis=0) / scale)).partition("[")[0]
-            values = self.reduction.target.density.values
+            values: Any = self.reduction.target.density.values
             for index, component in enumerate(census.components[:8]):
                 value = np.asarray(values(component.positions[-1, : layout.size])[name])
                 shown = " ".join(np.array2string(value, precision=3, threshold=6).split())

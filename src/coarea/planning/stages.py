@@ -89,8 +89,8 @@ def make_plan(model: Problem, seed: np.random.SeedSequence, options: Options) ->
         options.on_reduction(reduction)
         return explore(reduction, seed.spawn(1)[0], options)
 
-    def heaviest() -> object:
-        return (found := explored(reduction)) and found.census.components[0]
+    def heaviest() -> Component | None:
+        return found.census.components[0] if (found := explored(reduction)) else None
 
     normals = options.normals or options.method
     terms = [] if normals == "penalty" else sorted(normal_terms(model), key=dearness)

@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from coarea.geometry.rank import involved_columns
-from coarea.geometry.sparse import matrices
+from coarea.geometry.sparse import matrices, typical
 from coarea.mcmc.symmetries import Symmetries
 from coarea.planning.landscape import Landscape
 
@@ -27,7 +27,7 @@ def all_symmetries(landscape: Landscape, steps: float) -> Symmetries | None:
 
     Trajectories take this many `steps`, and the moves between them may take about as long.
     """
-    rows = sum(abs(x) for x in matrices(landscape.survey.jacobians[:4, landscape.binding]))
+    (rows,) = matrices(typical(landscape.survey.jacobians[:, landscape.binding]))
     links = sparse.block_array([[None, rows.T], [rows, None]])
     blocks = csgraph.connected_components(links, directed=False)[1][: landscape.probe.size]
     partitions = [*_slices(landscape), np.arange(len(blocks)), blocks]

@@ -6,7 +6,7 @@ import numpy as np
 
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import Phase, StepSize
-from coarea.mcmc.chain import Chunk, State
+from coarea.mcmc.chain import State
 from coarea.mcmc.loosening import TAIL, Excursions, Loosened, Path
 from coarea.mcmc.metric import estimate_metric
 from coarea.mcmc.moves import Moves
@@ -37,7 +37,7 @@ def tune_loosening(
     metric = Metric.of(np.concatenate([scale, np.ones(target.n_rows), [TAIL]]))
     starts = np.resize([x.positions[-1] for x in census.components], (_CHAINS, target.size))
     states = stacked(np.pad(starts, [(0, 0), (0, size - target.size)]), StepSize.first())
-    level_rounds, trips, tight, steps = 0, 0, 0, 0.0
+    level_rounds, trips, tight, steps = 0, 0.0, 0, 0.0
     for _ in range(_MAX_ROUNDS):
         pilots = Pilots(loosened, size, Moves(), seed.spawn(1)[0], budget, halvings)
         draws = pilots.follow(states, metric, Phase.METRIC, _ROUND)
@@ -45,13 +45,13 @@ def tune_loosening(
         excess = _log_excess(looseness)
         if np.ptp(excess) < 2.5:  # Each stretch has about its share of the draws.
             level_rounds, trips = level_rounds + 1, trips + _round_trips(looseness)
-            tight, steps = tight + np.sum(looseness <= 0), steps + draws.stat("n_steps").sum()
+            tight, steps = tight + int(np.sum(looseness <= 0)), steps + draws.stat("n_steps").sum()
         if level_rounds == 4 or not budget.has_left():
             break
         # Once the bias is about right, a full correction would add as much noise as it removes.
         slopes = loosened.path.slopes - np.diff(excess) / (1 + level_rounds)
         loosened = replace(loosened, path=loosened.path._replace(slopes=slopes))
-        pooled = Chunk(*map(np.vstack, draws))
+        pooled = draws.pooled()
         metric = estimate_metric(metric, pooled.positions, pooled.accelerations)
     if not trips:
         return None
@@ -67,8 +67,8 @@ def tune_loosening(
 def _path(reduction: Reduction, census: Census, rng: np.random.Generator) -> Path:
     """To a Gaussian that covers all that the pilots saw, under which the equations say little."""
     heaviest = census.components[0]
-    seen = [rng.choice(x.positions, 64) for x in census.components]
-    seen = np.vstack([*seen, census.ends[census.labels != NEGLIGIBLE]])
+    known = [rng.choice(x.positions, 64) for x in census.components]
+    seen = np.vstack([*known, census.ends[census.labels != NEGLIGIBLE]])
     centre, widths = seen.mean(axis=0), np.hypot(seen.std(axis=0), 0.1 * heaviest.metric.scale)
     whitened = (seen - centre) / widths
     # The draws lie on the set, and the Gaussian must reach off it.

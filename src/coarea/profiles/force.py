@@ -46,7 +46,7 @@ class Force:
         order = np.array([*target.rigid.kept, *target.lifted_rows])
         noise = np.ones(target.n_lifted)
         involved = np.append(involved_columns(landscape.survey.jacobians[:, order]), noise) > 0
-        count = min(_PROBES, involved.sum())
+        count = min(_PROBES, int(involved.sum()))
         probes = (np.cumsum(involved) % count == np.arange(count)[:, None]) & involved
         self._field = _Field(target, 1.0 * (own[:, None] == order), 1.0 * probes)
 

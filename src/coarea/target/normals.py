@@ -47,7 +47,7 @@ def normal_terms(model: Problem) -> list[NormalTerm]:
     return [term for term in terms if term.rows and term.coordinates]
 
 
-def restated(model: Problem, terms: list[NormalTerm]) -> Problem:
+def restated[P: Problem](model: P, terms: list[NormalTerm]) -> P:
     """The same distribution, with a constraint in place of each of these terms."""
     names = {term.name for term in terms}
     run = model.program.run.select(

@@ -9,7 +9,7 @@ from lark import Lark, Tree, UnexpectedInput
 from coarea.errors import ModelError
 from coarea.frontends.stan.language.source import MAX_NESTING, Source, too_deep
 
-type Node = Tree[Any]
+Node = Tree[Any]
 LOOPS = ("for_range", "for_each", "while_loop")
 
 
