@@ -1,6 +1,7 @@
 """PyMC's densities, with their gradients, where PyTensor's JAX forms fall short."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pymc as pm
 import pytensor
@@ -106,10 +107,10 @@ def test_an_update_out_of_range_is_refused(update):
 
 
 class Scaled(Op):
-    """Doubles in PyTensor, and multiplies by `factor` in JAX."""
+    """Doubles in PyTensor, and in JAX multiplies by `factor` from `start` on."""
 
-    def __init__(self, factor):
-        self.factor = factor
+    def __init__(self, factor, start=0.0):
+        self.factor, self.start = factor, start
 
     def make_node(self, x):
         return Apply(self, [x], [pt.dscalar()])
@@ -118,7 +119,7 @@ class Scaled(Op):
         outputs[0][0] = np.asarray(2 * inputs[0])
 
 
-jax_funcify.register(Scaled, lambda op, **_: lambda x: op.factor * x)
+jax_funcify.register(Scaled, lambda op, **_: lambda x: jnp.where(x > op.start, op.factor, 2) * x)
 
 
 @pytest.mark.parametrize(("kind", "part"), [(pm.Deterministic, "value"), (pm.Potential, "density")])
@@ -131,3 +132,24 @@ def test_a_jax_form_that_disagrees_with_pytensor_is_refused(kind, part):
     build(2.0)
     with pytest.raises(coarea.ModelError, match=f"{part} of 'd' differs"):
         build(3.0)
+
+
+def test_a_jax_form_is_checked_again_at_the_draws_with_the_old_data():
+    with pm.Model() as source:
+        pm.Deterministic("d", Scaled(3.0, start=9.0)(pm.HalfNormal("x")) + pm.Data("shift", 1.0))
+    program = coarea.from_pymc(source).program
+    pm.set_data({"shift": 2.0}, source)
+    assert program.verify({"x": np.full((2, 3), 8.0)}) == []
+    (warning,) = program.verify({"x": np.full((2, 3), 10.0)})
+    assert "value of 'd' differs by 10" in warning
+
+
+def test_rounding_in_a_chaotic_map_is_no_mismatch():
+    def step(x, rate):
+        return x * pt.exp(rate * (1 - x))
+
+    with pm.Model() as source:
+        rate = pm.Uniform("rate", 2.8, 3.0)
+        path = pytensor.scan(step, None, np.float64(0.3), rate, n_steps=300, return_updates=False)
+        pm.Deterministic("path", path)
+    assert coarea.from_pymc(source).program.verify({"rate": np.array([[2.85], [2.95]])}) == []

@@ -20,7 +20,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from coarea.errors import ModelError
 from coarea.model.labels import axes
 
-Site = dict[str, Any]
+type Site = dict[str, Any]
 
 
 class Prepare(Messenger):

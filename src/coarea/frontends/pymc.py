@@ -1,7 +1,7 @@
 """Models written in PyMC."""
 
 from collections.abc import Iterator
-from threading import RLock
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,10 +16,8 @@ from coarea.model.traced import naming_errors
 from coarea.public import Model
 
 _WHAT = "the PyMC model"
-# PyTensor's rewrites share state between threads.
-_GRAPHS = RLock()
 
-Outputs = Iterator[tuple[tuple[str, str], Any]]
+type Outputs = Iterator[tuple[tuple[str, str], Any]]
 
 
 def from_pymc(model: Any) -> Model:
@@ -29,11 +27,11 @@ def from_pymc(model: Any) -> Model:
     variables the likelihood. `Potential`s are prior. Dims and coords label the trace.
     """
     _check(model)
-    from coarea.frontends.pymc_agreement import check_agreement, is_unusual
+    from coarea.frontends.pymc_agreement import Agreement, is_unusual
     from coarea.frontends.pymc_transforms import marking
-    from coarea.frontends.pytensor import Graph
+    from coarea.frontends.pytensor import GRAPHS, Graph
 
-    with _GRAPHS, naming_errors(_WHAT):
+    with GRAPHS, naming_errors(_WHAT):
         layout = Layout(_parameters(model))
         equations, transforms = _equations(model), model.rvs_to_transforms
         marked = {x: marking(x, transforms[x]) for x in model.free_RVs}
@@ -58,11 +56,11 @@ def from_pymc(model: Any) -> Model:
         return Evaluation(parts["values"] | angles, parts["terms"], subjects, jacobians, normals)  # type: ignore[arg-type]
 
     def unconstrain(values: Values) -> Values:
-        with _GRAPHS:
+        with GRAPHS:
             free = backward(*(jnp.asarray(values[name]) for name in names))["free"]
         return free | {name: circle.inv(free[name]) for name in circular}
 
-    with _GRAPHS:
+    with GRAPHS:
         traced = trace_model(run, layout, _WHAT, may_drop=False)
     observed = [variable.name for variable in equations]
     program = Program(
@@ -79,11 +77,13 @@ def from_pymc(model: Any) -> Model:
         coords={dim: _labels(labels) for dim, labels in model.coords.items() if labels is not None},
         data=_constant_data(model),
     )
-    with _GRAPHS:
+    with GRAPHS:
         if is_unusual(model):
             outputs = _evaluation(model, equations, transforms)
             compared = {key: x for key, x in outputs if key[0] in ("terms", "values")}
-            check_agreement(program, model.value_vars, compared)
+            agreement = Agreement(program, model.value_vars, compared)
+            agreement.confirm()
+            program = replace(program, verify=agreement.verify)
     return constrained(model_of(program), observed)
 
 

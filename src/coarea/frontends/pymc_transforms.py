@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 from coarea.frontends.bijectors import HalfLine, Interval, shares
 from coarea.frontends.pytensor_functions import JaxCall
 
-Bijector = Callable[[Array], Array]
+type Bijector = Callable[[Array], Array]
 
 
 def marking(variable: Any, transform: Any) -> Any:

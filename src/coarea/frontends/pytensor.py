@@ -1,6 +1,7 @@
 """Turn a PyTensor graph into a JAX function, or name the operation that has no JAX form."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from threading import RLock
 from typing import Any
 
 import jax
@@ -17,6 +18,9 @@ from pytensor.tensor.random.type import RandomType
 from coarea.errors import ModelError
 from coarea.frontends import pytensor_functions  # noqa: F401  It registers JAX forms.
 from coarea.frontends.pytensor_rewrites import prepare_for_jax
+
+GRAPHS = RLock()
+"""The lock for work on PyTensor's graphs, whose rewrites share state between threads."""
 
 
 class Graph:
