@@ -55,6 +55,7 @@ def test_the_prior_is_refused_where_an_increment_may_be_likelihood(last, load):
         load(STATEMENTS.replace("LAST", last), DATA).prior()
 
 
+@pytest.mark.slow
 def test_a_tight_statement_is_lifted_and_keeps_stans_posterior(load):
     model = load("""
     parameters { real x; real y; simplex[3] p; }

@@ -10,7 +10,7 @@ import re
 import numpy as np
 import pytest
 
-from coarea.frontends.stan.library import builtin, cumulative, multivariate, univariate
+from coarea.frontends.stan.library import builtin, cumulative, domains, multivariate, univariate
 from tests.frontends.stan.calls import POINTS, REJECTED, Call, digest, signatures
 
 SIGNATURES = signatures()
@@ -33,7 +33,7 @@ def chosen(name):
 def is_exempt(call, point, ours):
     """Where CmdStan 2.39 showed that the reference is wrong, or where stanli has no result."""
     name, kinds = call.name, call.kinds
-    if name == "inv_wishart_lpdf" and len(point[0]) != len(point[0].T):
+    if re.match("inv_wishart|lkj_corr", name) and len(point[0]) != len(point[0].T):
         return ours is REJECTED  # stanli gives a number for matrices that are not square.
     if ours is REJECTED:
         # stanli does not compare these sizes. CmdStan does.
@@ -69,6 +69,12 @@ def differences(call, results, block):
                 slope, stans_slope, 0, limit * (1 + abs(stans_slope).max(initial=0))
             ):
                 yield f"{call} at {point}: the slope {slope} for {stans_slope}"
+
+
+def can_reject(name):
+    """Only then do parameters take a path that `test_library.py` does not cover."""
+    has_domain = name in domains._OF_NUMBERS | domains._OF_CONTAINERS
+    return has_domain or re.search("_(lp[dm]f|lc?cdf)$|cholesky", name)
 
 
 def on_data(call, block="generated quantities"):
@@ -108,6 +114,7 @@ def test_each_function_on_parameters(names):
     calls = [
         Call(name, kinds, 0)
         for name in names
+        if TRIES_ALL or can_reject(name)
         for kinds in (chosen(name) if TRIES_ALL else SIGNATURES[name][:1])
         if any(x[-1] != "i" for x in kinds) and not name.startswith("linspaced")
     ]
