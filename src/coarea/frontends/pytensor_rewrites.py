@@ -32,7 +32,7 @@ def prepare_for_jax(graph: FunctionGraph) -> None:
     _resolve_checks(graph)
     in2out(_drop_bounds_of_sigmoid).rewrite(graph)
     JAX.excluding("fusion").optimizer.rewrite(graph)
-    in2out(_drop_assertion, _share_softplus).rewrite(graph)
+    in2out(_drop_assertion).rewrite(graph)
     _shield_branches(graph)
 
 
@@ -117,15 +117,3 @@ def _drop_bounds_of_sigmoid(_: Any, node: Any) -> list[Any] | None:
     limit = pt.get_underlying_scalar_constant_value(bound, raise_not_constant=False)
     is_met = not isinstance(limit, pt.TensorVariable) and limit == (node.op == pt.le)
     return [pt.ones_like(value.owner.inputs[0] + bound, dtype=bool)] if is_met else None
-
-
-@node_rewriter([pt.softplus])
-def _share_softplus(_: Any, node: Any) -> list[Any]:
-    """PyTensor's takes three exponentials. Here softplus(x) and softplus(-x) share one."""
-    (x,) = node.inputs
-    is_negated = x.owner is not None and x.owner.op == pt.neg
-    inner = x.owner.inputs[0] if is_negated else x
-    tail = pt.log1p(pt.exp(pt.switch(inner > 0, -inner, inner)))
-    return [
-        (pt.switch(inner > 0, *((0, x) if is_negated else (x, 0))) + tail).astype(node.out.dtype)
-    ]
