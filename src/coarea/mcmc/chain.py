@@ -52,6 +52,8 @@ class Settings(NamedTuple):
     """Any array whose length bounds `max_depth`: a shape is static under `jit`."""
     brief: Any = 0.0
     """The share of trajectories that are cut short: they sample stiff motions for less."""
+    repeats: Any = 1
+    """How many transitions make one of a chain's draws, once it is warm."""
     moves_from: Any = Phase.STEP_SIZE.value
     """Moves wait for the metric, which must fit a component and not the distances between them."""
 
@@ -100,6 +102,13 @@ class Chunk(NamedTuple):
     def stat(self, name: str) -> np.ndarray:
         return self.stats[..., STATS.index(name)]
 
+    def merged(self, length: int) -> "Chunk":
+        """The last draw of each stretch, with the stretch's steps and its worst outcome."""
+        last = Chunk(*(x[length - 1 :: length].copy() for x in self))
+        last.stat("n_steps")[:] = self.stat("n_steps").reshape(-1, length).sum(axis=1)
+        last.stat("outcome")[:] = self.stat("outcome").reshape(-1, length).max(axis=1)
+        return last
+
     def pooled(self) -> "Chunk":
         """The draws of stacked chains, one after another."""
         return Chunk(*(x.reshape(-1, x.shape[-1]) for x in self))
@@ -115,6 +124,7 @@ class Kernel:
         self, target: Target, size: int, settings: Settings, moves: Moves | None = None
     ) -> None:
         self.low_rank, self.size = target.gram.takes_low_rank, size
+        self.repeats = int(settings.repeats)
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         self._restarts = np.zeros((min(_MAX_RESTARTS, self.capacity), size + 2))
         self._context = on_cpu((target, settings, moves or Moves()))
@@ -234,8 +244,9 @@ class Chain:
 
     def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:
         (noise_rng, seed_rng), (noise, seeds) = self._rngs, self._buffers
+        repeats = min(self.kernel.repeats, len(seeds)) if phase == Phase.SAMPLING else 1
         while iterations:
-            count = min(iterations, self._chunk_length)
+            count = repeats * min(iterations, max(self._chunk_length // repeats, 1))
             noise_rng.standard_normal(out=noise[:count])
             seeds[:count] = seed_rng.bit_generator.random_raw(count)
             began = time.perf_counter()
@@ -243,8 +254,8 @@ class Chain:
             rate = count / max(time.perf_counter() - began, 1e-6)
             wanted = rate * self.kernel.chunk_seconds
             self._chunk_length = int(np.clip(wanted, 1, self.kernel.capacity))
-            iterations -= count
-            yield chunk
+            iterations -= count // repeats
+            yield chunk.merged(repeats) if repeats > 1 else chunk
 
 
 def statistics(integrator: Integrator, draw: Draw, info: Info, step_size: Array) -> Array:

@@ -65,6 +65,13 @@ class Component(NamedTuple):
         """A rough estimate, which steers proposals and has no effect on the distribution."""
         return float(np.clip(self.mass, -1e300, 1e300).mean())
 
+    @property
+    def autocorrelation_time(self) -> float:
+        """Of its slowest coordinate, as if the draws were autoregressive."""
+        moves = np.ptp(self.positions, axis=0) > 1e-6 * self.metric.scale
+        slowest = _autocorrelation(self.positions[:, moves], 1).max(initial=0.0)
+        return float((1 + slowest) / max(1 - slowest, 1e-3)) if moves.any() else np.inf
+
     def joined(self, other: "Component") -> "Component":
         """With the other's draws too, and the tuning of the heavier one."""
         return max(other, self, key=lambda x: float(x.mass.low))._replace(

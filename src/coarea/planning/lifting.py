@@ -59,10 +59,7 @@ def may_be_tight(term: NormalTerm, starts: Starts, pilot: Callable[[], Component
     if m > n:
         if m * n > _TALL_ENTRIES or (seen := pilot()) is None:
             return False
-        times = (
-            4 * seen.positions.var(axis=0) / np.mean(np.diff(seen.positions, axis=0) ** 2, axis=0)
-        )
-        return not seen.steps * np.nanmax(times, initial=1.0) < _SLOW * len(times)
+        return seen.steps * seen.autocorrelation_time > _SLOW * seen.positions.shape[1]
     # Rough fits stop where they meet a ridge, and so lie as many widths apart as it is thin.
     thinness = np.max(np.ptp(gaussian.centres, axis=0) / gaussian.scale)
     if term.is_straight and not term.has_free_scale:

@@ -10,7 +10,7 @@ import numpy as np
 from coarea.compilation import cores
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import Phase, StepSize
-from coarea.mcmc.chain import MAX_HALVINGS, STATS, Chain, Chunk, Kernel, Settings, State
+from coarea.mcmc.chain import MAX_HALVINGS, Chain, Chunk, Kernel, Settings, State
 from coarea.mcmc.moves import Moves
 from coarea.mcmc.rattle import Outcome
 from coarea.planning.components import Component, Mass, far_apart
@@ -86,17 +86,19 @@ class Pilots:
     def lead(self, position: np.ndarray, metric: Metric, warmup: int, draws: int) -> Component:
         """Explore the region around a position, with a tuning of its own."""
         chain = Chain(self._kernel, position, metric.scale, self._seed.spawn(1)[0])
-        chain.metric, stats = metric, []
-        # A chain that is still on its way to the mass starts its warm-up again.
-        for _ in range(4):
-            for chunk in chain.warm_up(warmup):
-                self.budget.spend(chunk)
-                stats.append(chunk.stats)
-            if self._meets_corners(np.vstack(stats)[-warmup // 2 :]):
+        chain.metric = metric
+
+        def run(chunks: Iterable[Chunk]) -> Chunk:
+            self.budget.spend(done := Chunk.join(chunks))
+            if self._meets_corners(done.take(np.s_[len(done.stats) // 3 :])):
                 self.settings = self.settings._replace(max_halvings=_HALVINGS_AT_CORNERS)
                 chain.kernel = self._kernel = self._kernel.with_settings(self.settings)
-            chunk = Chunk.join(chain.advance(draws))
-            self.budget.spend(chunk)
+            return done
+
+        # A chain that is still on its way to the mass starts its warm-up again.
+        for _ in range(4):
+            run(chain.warm_up(warmup))
+            chunk = run(chain.advance(draws))
             if not (self.rise(chunk) and self.budget.has_left(0.5)):
                 break
         tuning = chain.metric, StepSize(np.asarray(chain.state.step_size.log_value), np.zeros(()))
@@ -141,11 +143,11 @@ class Pilots:
         fall = early.mean(axis=-1) - late.mean(axis=-1)
         return np.where(fall > 2 * np.sqrt(1 + self.dimension), fall, 0.0)
 
-    def _meets_corners(self, stats: np.ndarray) -> bool:
-        """Whether many trajectories end on a step that fails however often it is halved."""
-        halvings, outcomes = (stats[:, STATS.index(x)] for x in ("step_halvings", "outcome"))
-        is_lost = (halvings == self.settings.max_halvings) & (outcomes != Outcome.OK)
-        return bool(is_lost.mean() > 0.1)
+    def _meets_corners(self, draws: Chunk) -> bool:
+        """Whether trajectories often end on a step that misses the set however it is halved."""
+        is_finest = draws.stat("step_halvings") == self.settings.max_halvings
+        is_lost = is_finest & (draws.stat("outcome") != Outcome.OK)
+        return bool(is_lost.sum() > max(0.03 * len(is_lost), 2))
 
 
 def stacked(positions: np.ndarray, step_size: StepSize) -> State:
