@@ -56,7 +56,7 @@ class Agreement:
     ) -> None:
         """`outputs` are PyTensor's terms and values, by role and name, in terms of `inputs`."""
         self._program, self._keys, results = program, list(outputs), list(outputs.values())
-        data = {
+        data: dict[Any, Any] = {
             x: pt.constant(np.array(x.get_value()))
             for x in ancestors(results)
             if isinstance(x, TensorSharedVariable)

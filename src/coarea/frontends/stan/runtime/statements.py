@@ -242,7 +242,8 @@ class Machine(Evaluator):
             items = self.call("to_vector", [container], lanes)
         # No Stan name has a space in it.
         item = Tree("indexed", [Tree("variable", ["all items"]), Tree("variable", ["item number"])])
-        binding: Node = Tree("item", [str(name), item, body], body.meta)
+        children: list[Any] = [str(name), item, body]
+        binding = Tree("item", children, body.meta)
         with self.scoped():
             self.define("all items", items, lanes, self.saw_data)
             Loop(self, "item number", constant(1), constant(items.shape[0]), binding, lanes).run()
