@@ -1,11 +1,12 @@
 """Compile JAX functions for one CPU core, once for each structure of their arguments."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from math import prod
 from threading import Lock, Semaphore
 from typing import Any
@@ -14,35 +15,22 @@ from weakref import WeakValueDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 from threadpoolctl import ThreadpoolController
 
-from coarea.errors import ModelError
+from coarea import xla
+from coarea.errors import CoareaError, ModelError
 from coarea.lapack import has_large_batch, in_small_batches
+from coarea.preconditions import check_process, note_compilation
+from coarea.xla import QUICK as QUICK
 
-# Chains occupy the cores, so one program must not spread over them.
-_ONE_CORE: dict[str, Any] = {
-    "xla_cpu_multi_thread_eigen": False,
-    # Level 3 takes up to twice as long to compile, and runs no faster.
-    "xla_backend_optimization_level": 2,
-}
-_ONE_KERNEL = _ONE_CORE | {
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    # A sum rewritten as a tree is not vectorised.
-    "xla_disable_hlo_passes": "small-while-loop-hoisting,tree_reduction_rewriter",
-}
-# From JAX 0.11 on, an update inside a kernel copies the whole array.
-_UPDATES_IN_PLACE = jax.__version_info__ < (0, 11)
-QUICK: dict[str, Any] = {"xla_backend_optimization_level": 2}
-"""Options for `jax.jit` that shorten compiling on a CPU."""
-if _UPDATES_IN_PLACE:
-    QUICK["xla_cpu_use_fusion_emitters"] = False
-    # With these off, a scatter becomes a loop, which a kernel can hold.
-    _ONE_KERNEL["xla_cpu_use_fusion_emitters"] = False
-BUFFER_SIZE = 2**17 if _UPDATES_IN_PLACE else 2**13
+BUFFER_SIZE = 2**17 if xla.UPDATES_IN_PLACE else 2**13
 """How many numbers a compiled loop can collect at no cost."""
 _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
+# How JAX words it where an operation has no rule for a transformation.
+_NO_RULE = re.compile(
+    r"differentiat|derivative|\bjvp\b|transpos\w+ rule|batching rule|\bvmap", re.I
+)
 # From this many multiplications on, a library's matrix product repays leaving the kernel.
 _LARGE_PRODUCT = 100_000
 _BATCH_BYTES = 2**19
@@ -51,19 +39,35 @@ _GROUP = 4
 _FIRST_PROCESS = os.getpid()
 _SHIPPING, _BLAS, _WAITING = Lock(), Lock(), Lock()
 _turns = WeakValueDictionary[Any, Semaphore]()
+_by_text = WeakValueDictionary[bytes, Any]()
 _blas_limits: list[Any] = []
 
 
 class Executable:
-    """The result is the last of those that `jitted` returns."""
+    """A compiled function of pytrees. XLA sees only their leaves."""
 
-    def __init__(self, jitted: Any, lowered: Any, types: Any, options: dict[str, Any]) -> None:
-        self._jitted, self._types, self._options = jitted, types, options
-        self._compiled = lowered.compile(options)
+    def __init__(
+        self, function: Callable[..., Any], structure: Any, types: tuple[Any, ...]
+    ) -> None:
+        self._structure, self._types = structure, types
+        self._results: Any = None
+
+        def flat(*leaves: Any) -> list[Any]:
+            results = function(*jax.tree.unflatten(structure, leaves))
+            arrays, self._results = jax.tree.flatten(results)
+            return arrays
+
+        with jax.default_device(jax.devices("cpu")[0]):
+            self._jitted, self._options, self._compiled = _fastest(flat, types)
         self._portable: Portable | None = None
 
+    @property
+    def is_one_kernel(self) -> bool:
+        return self._options is xla.ONE_KERNEL
+
     def __call__(self, *arguments: Any) -> Any:
-        return self._compiled(*arguments)[-1]
+        leaves = self._compiled(*self._structure.flatten_up_to(arguments))
+        return self._results.unflatten(leaves[: self._results.num_leaves])
 
     def portable(self) -> "Portable":
         with _SHIPPING:
@@ -71,16 +75,15 @@ class Executable:
         return self._portable
 
     def _export(self) -> "Portable":
-        leaves, structure = jax.tree.flatten(self._types)
-        flat = jax.jit(lambda *x: jax.tree.leaves(self._jitted(*jax.tree.unflatten(structure, x))))
         try:
-            code = bytes(jax.export.export(flat, platforms=["cpu"])(*leaves).serialize())
+            exported = jax.export.export(self._jitted, platforms=["cpu"])(*self._types)
+            code = bytes(exported.serialize())
         except (NotImplementedError, ValueError) as error:
             raise ModelError(
                 "The model cannot be sent to another process: it calls back into Python, or into "
                 f"a library of its own ({str(error).splitlines()[0]}). Leave `executor` out."
             ) from error
-        results = jax.tree.map(lambda _: 0, self._jitted.eval_shape(*self._types))
+        results = self._results.unflatten([0] * self._results.num_leaves)
         return Portable(code, tuple(self._options.items()), results)
 
 
@@ -96,8 +99,9 @@ class Portable:
     def __call__(self, *arguments: Any) -> Any:
         with _SHIPPING:
             executable = _load(self.code, self.options)
+        like, structure = jax.tree.flatten(self.results)
         leaves = executable(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(self.results), leaves)[-1]
+        return jax.tree.unflatten(structure, leaves[: len(like)])
 
 
 @lru_cache(maxsize=32)
@@ -105,11 +109,12 @@ def _load(code: bytes, options: tuple[tuple[str, Any], ...]) -> Callable[..., An
     exported = jax.export.deserialize(bytearray(code))
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals]
     with jax.default_device(jax.devices("cpu")[0]):
-        return jax.jit(exported.call).lower(*types).compile(dict(options))
+        return xla.build(jax.jit(exported.call).lower(*types), dict(options))
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Executable:
     """The executable of `function` for arguments like these."""
+    check_process()
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple(jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for x in leaves)
     # A thread that wants what another is compiling waits for it.
@@ -119,11 +124,32 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Executable:
         return _compile(function, structure, types)
 
 
-def jit(function: Callable[..., Any], options: dict[str, Any] | None = None) -> Any:
+def jit(function: Callable[..., Any], options: xla.Options | None = None) -> Any:
     """`jax.jit` for the default device. The `options` apply only on a CPU."""
-    if jax.default_backend() != "cpu":
-        return jax.jit(function)
-    return jax.jit(in_small_batches(jax.jit(function)), compiler_options=options)
+    return _Jitted(function, options or {})
+
+
+class _Jitted:
+    """It starts JAX only when it is used, since a process cannot fork after that."""
+
+    def __init__(self, function: Callable[..., Any], options: xla.Options) -> None:
+        self._function, self._options = function, options
+
+    def __call__(self, *arguments: Any) -> Any:
+        with _naming_missing_rules():
+            return self._jitted(*arguments)
+
+    def lower(self, *arguments: Any) -> Any:
+        return self._jitted.lower(*arguments)
+
+    @cached_property
+    def _jitted(self) -> Any:
+        check_process()
+        note_compilation()
+        if jax.default_backend() != "cpu":
+            return jax.jit(self._function)
+        looped = in_small_batches(jax.jit(self._function))
+        return jax.jit(looped, compiler_options=xla.accepted(self._options) or None)
 
 
 def on_cpu(tree: Any) -> Any:
@@ -206,7 +232,7 @@ def _grouped(function: Callable[..., Any]) -> Callable[..., Any]:
         groups = rows.reshape(-1, min(len(rows), _GROUP), rows.shape[1])
         mapped = jax.jit(jax.vmap(partial(function, context)))
         zeros = jax.tree.map(jnp.zeros_like, mapped.eval_shape(groups[0]))
-        is_needed = np.arange(0, len(rows), _GROUP) < count
+        is_needed = jnp.arange(0, len(rows), _GROUP) < count
         results = jax.lax.map(
             lambda x: jax.lax.cond(x[0], mapped, lambda _: zeros, x[1]), (is_needed, groups)
         )
@@ -217,41 +243,53 @@ def _grouped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @lru_cache(maxsize=128)
 def _compile(function: Callable[..., Any], structure: Any, types: tuple[Any, ...]) -> Executable:
-    arguments = jax.tree.unflatten(structure, types)
-    jitted = jax.jit(lambda *arguments: (function(*arguments),))
-    with jax.default_device(jax.devices("cpu")[0]):
-        traced = jitted.trace(*arguments)
-        if has_large_batch(traced.jaxpr.jaxpr):
-            jitted = jax.jit(in_small_batches(jitted))
-            traced = jitted.trace(*arguments)
-        if not any(map(_is_slow_in_kernel, equations(traced.jaxpr.jaxpr))):
-            kernel = jax.jit(partial(_as_one_kernel, jitted))
-            lowered = kernel.lower(*arguments)
-            if not _NEEDS_RUNTIME.search(lowered.as_text()):
-                # Other operations that cannot be in a kernel come to light only here.
-                with suppress(jax.errors.JaxRuntimeError):
-                    return Executable(kernel, lowered, arguments, _ONE_KERNEL)
-        return Executable(jitted, traced.lower(), arguments, _ONE_CORE)
+    note_compilation()
+    with _naming_missing_rules():
+        return Executable(function, structure, types)
 
 
-def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> tuple[jax.Array, Any]:
-    """Have XLA emit the call as one kernel, by the tag that it gives to tiny loops itself.
+def _fastest(flat: Callable[..., Any], types: tuple[Any, ...]) -> tuple[Any, xla.Options, Any]:
+    """The form of a function that runs fastest, the options for it, and its machine code."""
+    jitted = jax.jit(flat, keep_unused=True)
+    traced = jitted.trace(*types)
+    if has_large_batch(traced.jaxpr.jaxpr):
+        jitted = jax.jit(in_small_batches(jitted), keep_unused=True)
+        traced = jitted.trace(*types)
+    if xla.makes_kernels() and not any(map(_is_slow_in_kernel, equations(traced.jaxpr.jaxpr))):
+        kernel = jax.jit(partial(xla.as_one_kernel, jitted), keep_unused=True)
+        lowered = kernel.lower(*types)
+        if not _NEEDS_RUNTIME.search(text := lowered.as_text()):
+            # Other operations that cannot be in a kernel come to light only here.
+            with suppress(jax.errors.JaxRuntimeError):
+                return kernel, xla.ONE_KERNEL, _built(lowered, text, xla.ONE_KERNEL)
+    lowered = traced.lower()
+    return jitted, xla.ONE_CORE, _built(lowered, lowered.as_text(), xla.ONE_CORE)
 
-    XLA otherwise dispatches each operation on its own, which takes several times as long as
-    the arithmetic of a small model.
-    """
-    leaves, structure = jax.tree.flatten(arguments)
 
-    @jax.jit
-    def kernel(*inputs: jax.Array) -> tuple[jax.Array, Any]:
-        # XLA aborts on a kernel that ignores an input, so this one reads them all.
-        touched = sum(x.ravel()[0].astype(float) for x in inputs)
-        remaining = iter(inputs)
-        filled = [next(remaining) if x.size else np.zeros(x.shape, x.dtype) for x in leaves]
-        return jnp.asarray(touched), function(*jax.tree.unflatten(structure, filled))[0]
+def _built(lowered: Any, text: str, options: xla.Options) -> Any:
+    """Programs that could not be proved the same before lowering may yet give the same text."""
+    # The text leaves out Python's callbacks, and any arrays that JAX passes on the side.
+    inputs = text.partition("public @main(")[2].partition("\n")[0].count("%arg")
+    if "callback" in text or inputs != lowered.in_tree.num_leaves:
+        return xla.build(lowered, options)
+    key = hashlib.sha256(f"{options}{text}".encode()).digest()
+    if (machine_code := _by_text.get(key)) is None:
+        machine_code = _by_text[key] = xla.build(lowered, options)
+    return machine_code
 
-    touched, result = kernel(*(x for x in leaves if x.size))
-    return set_xla_metadata(touched, xla_cpu_small_call="true", inlineable="false"), result
+
+@contextmanager
+def _naming_missing_rules() -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, TypeError, ValueError) as error:
+        if isinstance(error, CoareaError) or not _NO_RULE.search(str(error)):
+            raise
+        raise ModelError(
+            f"JAX cannot differentiate or vectorise the model: {str(error).splitlines()[0]}\n"
+            "Write a loop with jax.lax.scan, and give a solver or a callback a jax.custom_jvp. "
+            "A constraint needs two derivatives, and a callback needs a `vmap_method`."
+        ) from error
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -279,4 +317,4 @@ def _is_slow_in_kernel(equation: JaxprEqn) -> bool:
         copied = length * sum(x.size for x in outputs if x.shape[:1] == (length,))
     else:
         return False
-    return not _UPDATES_IN_PLACE and copied > 4 * BUFFER_SIZE
+    return not xla.UPDATES_IN_PLACE and copied > 4 * BUFFER_SIZE

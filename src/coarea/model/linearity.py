@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from coarea.model.purity import carries
 from coarea.model.traced import Traced
 
 CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
@@ -44,17 +45,6 @@ def degrees(jaxpr: Any, inputs: Sequence[int]) -> list[int]:
     for equation in jaxpr.eqns:
         known.update(zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True))
     return read(jaxpr.outvars)
-
-
-def carries(scan: JaxprEqn) -> slice:
-    """Where they are among the inputs: after the constants, and before what is stacked."""
-    (body,) = jaxprs_in_params(scan.params)
-
-    def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
-
-    end = unstacked(scan.invars, body.invars)
-    return slice(end - unstacked(scan.outvars, body.outvars), end)
 
 
 def settled_scan(equation: JaxprEqn, inputs: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -11,6 +11,7 @@ from coarea.model.law import Law
 from coarea.model.program import Program
 from coarea.model.quantity import Quantity
 from coarea.model.traced import Traced
+from coarea.preconditions import check_process
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -136,6 +137,7 @@ class Problem:
 
 
 def require_model(model: object, caller: str) -> None:
+    check_process()
     if not isinstance(model, Problem):
         package = type(model).__module__.partition(".")[0]
         owner = f"{package}'s " * (package != "builtins")

@@ -14,7 +14,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 from scipy import sparse
 
-from coarea.model.linearity import CALLS, MOVES, carries, settled_scan
+from coarea.model.linearity import CALLS, MOVES, settled_scan
+from coarea.model.purity import carries
 from coarea.model.traced import Traced
 
 _MAX_ENTRIES = 30_000_000

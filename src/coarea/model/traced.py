@@ -1,10 +1,10 @@
 """A user's function, frozen as a JAX program whose data are arguments.
 
-Two functions that compute alike are equal as pytree structures, whatever Python objects they
-came from. So a model built again, or with other data of the same shape, compiles nothing.
+Two functions that provably compute alike are equal as pytree structures, whatever Python
+objects they came from. So a model built again, or with other data of the same shape, compiles
+nothing.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,10 +13,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from coarea.compilation import equations
 from coarea.errors import CoareaError, ModelError
+from coarea.model.freezing import copied, frozen
+from coarea.model.purity import pure
+from coarea.model.signature import Signature, open_signature
+from coarea.preconditions import check_process
 
 _RESHAPES = {"broadcast_in_dim", "concatenate", "gather", "reshape", "slice", "squeeze", "stack"}
 
@@ -28,16 +32,14 @@ class _Code:
     outputs: Any
 
     @cached_property
-    def digest(self) -> bytes:
-        digest = hashlib.sha256(f"{self.inputs}{self.outputs}{self.jaxpr}".encode())
-        hash_embedded_arrays(self.jaxpr, digest)
-        return digest.digest()
+    def signature(self) -> tuple[Signature, Any, Any]:
+        return open_signature(self.jaxpr), self.inputs, self.outputs
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return hash(self.signature[0].digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Code) and self.digest == other.digest
+        return isinstance(other, _Code) and self.signature == other.signature
 
 
 @jax.tree_util.register_dataclass
@@ -168,12 +170,13 @@ def naming_errors(what: str) -> Iterator[None]:
 
 def trace(function: Callable[[Any], Any], example: Any, what: str) -> Traced:
     """Trace `function` on arguments like `example`; `what` names it in an error."""
+    check_process()
     with naming_errors(what):
         # JAX caches traces by identity, which would hide data that changed since the last one.
         closed, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
-    code = _Code(closed.jaxpr, jax.tree.structure(example), jax.tree.structure(result))
-    copies = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
-    return Traced(copies, code)
+        closed = pure(closed)
+    code = _Code(frozen(closed.jaxpr), jax.tree.structure(example), jax.tree.structure(result))
+    return Traced(list(map(copied, closed.consts)), code)
 
 
 def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
@@ -222,18 +225,3 @@ def _work(jaxpr: Jaxpr) -> float:
         sizes = [getattr(x.aval, "size", 1) for x in (*equation.invars, *equation.outvars)]
         total += inner * repeats if inner else max(sizes, default=0)
     return total
-
-
-def hash_embedded_arrays(jaxpr: Jaxpr, digest: Any) -> None:
-    """Printing a program leaves out the arrays in literals and in nested programs."""
-    arrays = [x.val for x in jaxpr.outvars if isinstance(x, Literal)]
-    for equation in jaxpr.eqns:
-        arrays += [x.val for x in equation.invars if isinstance(x, Literal)]
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if isinstance(inner, ClosedJaxpr | Jaxpr):
-                    arrays += getattr(inner, "consts", [])
-        for nested in jaxprs_in_params(equation.params):
-            hash_embedded_arrays(nested, digest)
-    for array in arrays:
-        digest.update(np.asarray(array).tobytes())

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from coarea.model.problem import Problem
-from coarea.model.traced import Traced, hash_embedded_arrays
+from coarea.model.traced import Traced
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
@@ -26,7 +26,7 @@ def fingerprints(model: Problem) -> dict[str, str]:
         if isinstance(part, Traced):
             code = part.code
             digest.update(_ADDRESS.sub("", f"{code.inputs}{code.outputs}{code.jaxpr}").encode())
-            hash_embedded_arrays(code.jaxpr, digest)
+            digest.update(code.signature[0].digest)
     return {"model": digest.hexdigest(), "data": hash_arrays(jax.tree.leaves(parts))}
 
 

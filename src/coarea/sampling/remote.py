@@ -12,17 +12,10 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import (
-    BrokenExecutor,
-    CancelledError,
-    Executor,
-    Future,
-    ThreadPoolExecutor,
-    wait,
-)
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, partial
-from threading import Event
+from threading import Event, Thread
 from typing import Any
 
 import numpy as np
@@ -33,6 +26,8 @@ from coarea.mcmc.chain import Chain, Chunk, Kernel, Snapshot
 
 # A segment is this long, or this large: enough to repay its journey, and little to lose.
 _SECONDS, _NUMBERS = 1.0, 2_000_000
+# After this many seconds with no result, the executor is asked whether it is still open.
+_PATIENCE = 2.0
 
 
 def check_executor(executor: object) -> None:
@@ -65,12 +60,12 @@ def chunks(
         kernel = chain.kernel if is_here else chain.kernel.portable()
         try:
             future = executor.submit(partial(_segment, kernel, chain.snapshot, warmup, draws, done))
-            if not _completes(future, cancelled):
+            if not _completes(executor, future, cancelled):
                 return
             snapshot, chunk = future.result()
-        except (BrokenExecutor, CancelledError) as error:
-            message = f"The executor is broken, so the chains go on in this process: {error!r}"
-            warnings.warn(message, stacklevel=1)
+        except Exception as error:  # Executors differ in what they raise. The model's own recur.
+            message = "The executor is closed or broken, so the chains go on in this process"
+            warnings.warn(f"{message}: {error!r}", stacklevel=1)
             break
         chain.restore(snapshot)
         done += len(chunk.stats)
@@ -78,13 +73,20 @@ def chunks(
     yield from chain.run(warmup, draws, done)
 
 
-def _completes(future: Future[Any], cancelled: Event | None) -> bool:
+def _completes(executor: Executor, future: Future[Any], cancelled: Event | None) -> bool:
+    """Wait for a task. It raises what the executor raises once that takes no more tasks."""
+    asked, patience = time.monotonic(), _PATIENCE
     try:
         while not (future.done() or (cancelled and cancelled.is_set())):
             wait([future], 0.1)
+            # A Dask client that closes may leave its futures pending for ever.
+            if not future.done() and time.monotonic() > asked + patience:
+                asked, patience = time.monotonic(), min(2 * patience, 8 * _PATIENCE)
+                executor.submit(abs, asked)  # Dask would not send a task that it has seen.
         return future.done()
     finally:
-        future.cancel()
+        if not future.done():  # Cancelling waits on that client too.
+            Thread(target=future.cancel, daemon=True).start()
 
 
 def _segment(
