@@ -25,11 +25,11 @@ from coarea.priors.keep import settled
 from coarea.progress import progress_bar
 from coarea.sampling.checkpoint import open_checkpoint
 from coarea.sampling.draws import Draws
-from coarea.sampling.identity import fingerprints, hash_arrays
+from coarea.sampling.identity import Identity
 from coarea.sampling.remote import check_executor
 from coarea.sampling.run import plan_for, run
 from coarea.sampling.strain import extended, strains, watched
-from coarea.sampling.trace import VERSION, build_trace
+from coarea.sampling.trace import build_trace
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -126,7 +126,8 @@ def sample(
     executor
         Runs the chains, for example on a cluster. The draws are the same as without it.
     checkpoint
-        A folder to save progress in. The same call goes on from there, to the same draws.
+        A folder to save progress in. The same call goes on from there, on any later release too,
+        and a larger `draws` extends the run.
     max_treedepth
         A trajectory is doubled at most so many times, up to 20.
     search
@@ -179,6 +180,17 @@ def sample(
         raise ModelError("`log_likelihood` needs a model with observed data, and this has none.")
     more: Any = {"generate": True, "log_likelihood": log_likelihood, "watched": watched(model)}
     entropy: Any = seed_sequence(seed).entropy
+    settings = {
+        **{name: int(count) for name, count, _ in counts if name != "draws"},
+        "seed": None if seed is None else int(seed),
+        "init": options.init is not None,
+        "method": options.method,
+        "target_accept": target_accept and float(target_accept),
+        "vectorize": vectorize,
+        "log_likelihood": log_likelihood,
+        "max_treedepth": int(max_treedepth),
+        "search": search,
+    }
     # It runs again only if the draws lie beyond the estimate of a prior.
     sampled: Problem | None = settled(model)
     while sampled is not None:
@@ -188,30 +200,25 @@ def sample(
                 if isinstance(executor, ProcessPoolExecutor):
                     # Workers forked later would hold the lock, even as orphans.
                     executor.submit(int)
-                given = [] if options.init is None else [options.init]
-                identity = {
-                    "coarea": VERSION,
-                    "jax": jax.__version__,
-                    **fingerprints(sampled),
-                    **{name: int(count) for name, count, _ in counts},
-                    "seed": None if seed is None else int(seed),
-                    "init": hash_arrays(given),
-                    "method": options.method,
-                    "target_accept": target_accept and float(target_accept),
-                    "var_names": list(result.values),
-                    "vectorize": vectorize,
-                    "log_likelihood": log_likelihood,
-                }
-                keeper = stack.enter_context(open_checkpoint(checkpoint, identity, entropy, result))
+                identity = Identity(model, result, options.init)
+                stored = settings | {"var_names": sorted(result.values)}
+                keeper = stack.enter_context(open_checkpoint(checkpoint, identity, stored, entropy))
                 entropy, checkpoint = keeper.seed, os.path.join(checkpoint, "extended")
             report = stack.enter_context(
                 progress_bar(progress, chains * (warmup + result.iterations))
             )
             try:
-                if plan is None or plan.model is not sampled:
-                    plan = plan_for(
-                        sampled, result, warmup, _planning(entropy), replace(options, report=report)
-                    )
+                try:
+                    if plan is None or plan.model is not sampled:
+                        reporting = replace(options, report=report)
+                        plan = plan_for(sampled, result, warmup, _planning(entropy), reporting)
+                except CoareaError as error:
+                    if not keeper or result.done.min() < thin:
+                        raise
+                    cause = f"The stored run cannot be planned again. {error}"
+                    trace, problems = _unchecked(model, result, cause)
+                    problems += keeper.warnings
+                    break
                 problems = run(
                     plan,
                     result,
@@ -229,7 +236,8 @@ def sample(
             except KeyboardInterrupt:
                 if not result.attrs or result.done.min() < thin:
                     raise
-                trace, problems = _interrupted(model, result)
+                cause = "Sampling was interrupted. With `checkpoint`, the same call goes on."
+                trace, problems = _unchecked(model, result, cause)
                 break
         try:
             sampled = extended(sampled, result.values)
@@ -267,12 +275,12 @@ def _planning(entropy: Any) -> np.random.SeedSequence:
     return np.random.SeedSequence(entropy, spawn_key=[2**31])
 
 
-def _interrupted(model: Problem, draws: Draws) -> tuple["DataTree", list[str]]:
+def _unchecked(model: Problem, draws: Draws, cause: str) -> tuple["DataTree", list[str]]:
+    """The draws so far, with no diagnostics and no generated quantities."""
     draws.attrs["incomplete"] = 1
     trace, wanted = build_trace(model, draws), draws.iterations // draws.thin
     length = trace["sample_stats"].sizes["draw"]
     return trace, [
-        f"Sampling was interrupted, so the trace is incomplete: it has {length:,} of the "
-        f"{wanted:,} draws of each chain, and they have not been checked. With `checkpoint`, the "
-        "same call goes on from there."
+        f"The trace is incomplete: it has {length:,} of the {wanted:,} draws of each chain, and "
+        f"they have not been checked. {cause}"
     ]

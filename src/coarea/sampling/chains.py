@@ -39,15 +39,16 @@ class Job(NamedTuple):
         self.draws.attrs["moved_chains"] = ", ".join(map(str, np.flatnonzero(moved)))
 
     def resume(self, samplers: list[Any]) -> tuple[bool, list[int]]:
-        """Whether warm-up is over, and how many iterations of its phase each sampler has run."""
-        plan = {x: self.draws.attrs[x] for x in ("lifted", "solver")}
-        if not (progress := self.keeper.resume(plan | {"size": self.plan.reduction.target.size})):
+        """Whether warm-up is over, and else how many of its iterations each sampler has run."""
+        if stored := int(self.draws.done.sum()):
+            self.report("Resuming", stored)
+        if not (progress := self.keeper.resume(self.plan, samplers)):
             self.keeper.start(samplers, is_warm=False)
             return False, [0] * len(samplers)
         for sampler, (snapshot, is_warm, done) in zip(samplers, progress, strict=True):
             sampler.restore(snapshot)
             chains = len(self.draws.done) // len(samplers)
-            self.report("Resuming", chains * (is_warm * self.warmup + done))
+            self.report("Resuming", chains * (self.warmup if is_warm else done))
         return progress[0].is_warm, [x.done for x in progress]
 
 
@@ -76,7 +77,7 @@ def run_on_threads(job: Job, recorder: Future[Rowwise], executor: Executor | Non
             yield count
 
     def collect(index: int, cancelled: Event) -> Iterator[int]:
-        count = done[index] * is_warm
+        count = int(draws.done[index])
         for chunk in chunks(executor, chains[index], 0, draws.iterations, count, cancelled):
             kept, places = draws.note(slice(index, index + 1), count, chunk.stats[None])
             if places.stop > places.start:
@@ -111,8 +112,8 @@ def run_in_batch(job: Job) -> None:
         for _ in batch.warm_up(job.warmup, done):
             advanced("Warming up")
         job.keeper.start([batch], is_warm=True)
-        done = 0
 
+    done = int(draws.done[0])
     job.note_moved(moved | batch.moved)
     context = on_device((reduction.target, draws.recording(reduction.model.program)))
     for positions, _, stats in batch.advance(draws.iterations - done, Phase.SAMPLING):

@@ -67,6 +67,10 @@ class Draws:
         """How they were drawn."""
 
     @property
+    def is_full(self) -> bool:
+        return bool(self.done.min() >= self.iterations)
+
+    @property
     def arrays(self) -> list[np.ndarray]:
         return [self.stats, self.residuals, *self.recorded.values()]
 
@@ -106,10 +110,13 @@ class Draws:
 
     def pending(self, done: np.ndarray) -> np.ndarray:
         """The worst outcome so far on the way to each chain's next draw."""
-        return self.stats[self._next(done)]
+        return self.stats[self._next(done)] * (done % self.thin > 0)
 
     def resume(self, done: np.ndarray, pending: np.ndarray) -> None:
-        self.stats[self._next(done)], self.done[:] = pending, done
+        """Go on after so many iterations of each chain, which may be more than are wanted."""
+        is_midway, where = (done % self.thin > 0) & (done < self.iterations), self._next(done)
+        self.stats[where] = np.where(is_midway, pending, self.stats[where])
+        self.done[:] = np.minimum(done, self.iterations)
 
     def _next(self, done: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         return np.arange(len(done)), np.minimum(done, self.iterations - 1) // self.thin, _OUTCOME

@@ -5,142 +5,235 @@ in the form that was sampled.
 """
 
 import hashlib
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from scipy.special import expit
 
-from coarea.compilation import Rowwise
+from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import CoareaError
-from coarea.mcmc.chain import Snapshot
+from coarea.mcmc.chain import STATS, Snapshot
 from coarea.model.problem import Problem
-from coarea.model.program import Arrays
+from coarea.model.program import Arrays, Layout, Values
+from coarea.planning.reduction import Reduction
 from coarea.planning.stages import Options, make_plan
-from coarea.sampling import identity as keys
-from coarea.sampling.draws import Draws
-from coarea.sampling.identity import Identity, value_name, with_errors
-from coarea.target.normals import normal_terms, restated
-from coarea.target.target import ReducedTarget
+from coarea.priors.keep import settled
+from coarea.sampling.identity import (
+    COORDINATES,
+    DENSITY,
+    ESTIMATES,
+    RESIDUALS,
+    Identity,
+    Picks,
+    rows_of,
+    value_name,
+    with_errors,
+)
+from coarea.target.density import join
 
-# The column of the log density among the statistics.
-_LP = 6
-# A draw meets its constraints to about this share of its size and its spread.
-_PROJECTION_ERROR = 1e-10
+_LP, _SLOPE = STATS.index("lp"), "the slope of the log density in the lifted residuals"
+# A log density that is known only to more than this confirms nothing.
+_VAGUE = 0.05
 _UNCONFIRMED = (
-    "The checkpoint has format 1, and holds too little to confirm that its draws are of this model "
-    "and these data. Only their constraints and shapes agree. If in doubt, use a new folder."
+    "The checkpoint was written in format 1, and holds too little to confirm that its draws are of "
+    "this density and these data. All that could be compared agrees. If the model or the data "
+    "have changed, use a new folder."
 )
 
 
 def upgraded(header: dict[str, Any]) -> dict[str, Any]:
     """The header as format 2 has it, with nothing in place of what format 1 lacks."""
     old, plan = header["identity"], header["plan"] or {}
-    same = "warmup", "chains", "thin", "seed", "method", "target_accept", "var_names", "vectorize"
+    same = "warmup", "chains", "thin", "seed", "method", "target_accept", "vectorize"
     settings = {name: old[name] for name in (*same, "log_likelihood")}
-    has_init = old["init"] != hashlib.sha256().hexdigest()
-    return header | {
-        "settings": settings | {"init": has_init, "max_treedepth": 10, "search": True},
+    settings |= {"var_names": sorted(old["var_names"]), "max_treedepth": 10, "search": True}
+    return {name: header[name] for name in ("format", "seed", "length", "checksum")} | {
+        "settings": settings | {"init": old["init"] != hashlib.sha256().hexdigest()},
         "structure": {},
         "summaries": {},
+        "variables": old["var_names"],
+        "plan": plan,
         "attrs": {name: plan[name] for name in ("lifted", "solver") if name in plan},
         "warnings": [],
+        "generator": 2 if old["vectorize"] else 2 + old["chains"],
     }
-
-
-class _Evidence(NamedTuple):
-    """Points that the chains visited, and what was stored of each; NaN where nothing was."""
-
-    points: np.ndarray
-    stored: Arrays
 
 
 @np.errstate(all="ignore")
 def difference(
-    header: dict[str, Any], model: Problem, draws: Draws, snapshots: list[Snapshot], done: np.ndarray
+    header: dict[str, Any], identity: Identity, snapshots: list[Snapshot], done: np.ndarray
 ) -> str | None:
     """The name of something that the model computes otherwise than the run did.
 
     If the run gives no means to compare the log density, the header gains a warning.
     """
-    if not snapshots:
-        return None
-    identity, plan = Identity(model, draws.values), header["plan"]
-    visits, at_draws = _visits(draws, snapshots, done), None
-    if picked := identity.picked(draws, done // draws.thin):
-        at_draws = _Evidence(identity.points(draws, picked), _stored(draws, picked))
-        # Values and rigid constraints do not depend on the form.
-        if found := _Form(identity, plan, None).difference(at_draws, True, with_density=False):
+    draws, model = identity.draws, identity.model
+    if picks := identity.picks(done // draws.thin):
+        # Values and rigid constraints do not depend on the form that was sampled.
+        results, errors = with_errors(identity.of, identity.points(picks))
+        stored = {x: y for x, y in _stored(identity, picks).items() if x != DENSITY}
+        if found := _compared(identity, stored, results, errors):
             return found
 
-    found = keys.DENSITY
-    for form in _forms(model, draws, plan):
-        checks = [(visits, False)] + [(at_draws, True)] * (at_draws is not None and form.is_plain)
-        if found := form.mismatch() or next(
-            filter(None, (form.difference(*check) for check in checks)), None
-        ):
-            continue
-        if (done >= draws.thin).any() and not any(
-            np.isfinite(x.stored[keys.DENSITY]).any() for x, _ in checks
-        ):
-            header["warnings"].append(_UNCONFIRMED)
-        break
-    return found
+    is_confirmed = False
+    if form := _Form.of(identity, header["plan"]):
+        if picks and form.is_plain:
+            evaluate, rows, stored = (
+                form.at_points,
+                identity.points(picks),
+                _stored(identity, picks),
+            )
+        else:
+            evaluate, (rows, stored) = form.at_positions, _visits(identity, snapshots, done)
+        results, errors = with_errors(evaluate, rows)
+        errors[DENSITY] += 2 * results[_SLOPE] * np.nan_to_num(stored[RESIDUALS], nan=1e-9)
+        if found := _compared(identity, stored, results, errors):
+            return found
+        is_sharp = (errors[DENSITY] < _VAGUE) & np.isfinite(stored[DENSITY])
+        is_confirmed = is_sharp.sum() > 1 and not _has_estimate(model)
+    if not is_confirmed and (done >= draws.thin).any():
+        header["warnings"].append(_UNCONFIRMED)
+    return None
 
 
-class _Form:
-    """A model as the sampler saw it, with the lifted constraints that the stored plan names."""
+class _Form(NamedTuple):
+    """A model as the sampler of format 1 saw it."""
 
-    def __init__(
-        self, identity: Identity, plan: dict[str, Any], target: ReducedTarget | None
-    ) -> None:
-        self._identity, self._plan, self._target = identity, plan, target
-        constraints = identity.model.constraints
-        sizes = [c.size for c in constraints] or 0
-        self._is_rigid = np.repeat([not c.is_soft for c in constraints], sizes).astype(bool)
-        self._is_lifted = np.repeat([_is_lifted(c.name, plan) for c in constraints], sizes)
-        self._is_lifted = self._is_lifted.astype(bool) & ~self._is_rigid
-        self.is_plain = False
-        """Whether the parameters' values give the coordinates."""
+    identity: Identity
+    reduction: Reduction
+    evaluate: Rowwise
 
-    def mismatch(self) -> str | None:
-        size = self._identity.model.program.layout.size
-        if size + self._is_lifted.sum() != self._plan["size"]:
-            return "the number of coordinates"
-        has_rows = self._is_rigid.any() or self._is_lifted.any()
-        return keys.RESIDUALS if self._plan["solver"] != "none" and not has_rows else None
+    @classmethod
+    def of(cls, identity: Identity, plan: dict[str, Any]) -> "_Form | None":
+        """None if the model is not reduced as it was then."""
+        model = identity.model
+        options = Options(normals="penalty", init=identity.init, search=False, allow_improper=True)
+        with suppress(CoareaError), one_blas_thread():
+            reduction = make_plan(settled(model), np.random.SeedSequence(0), options).reduction
+            program, target = reduction.model.program, reduction.target
 
-    def difference(
-        self, evidence: _Evidence, is_declared: bool, with_density: bool = True
-    ) -> str | None:
-        identity, (points, stored) = self._identity, evidence
-        if not is_declared:
-            points = points[:, : identity.model.program.layout.size]
+            def is_lifted(name: str) -> bool:
+                return f", {name}, " in f", {plan['lifted']}, "
 
-        def evaluate(rows: np.ndarray) -> Arrays:
-            coordinates = identity.unconstrain(rows) if is_declared else rows
-            results = identity.at(coordinates)
-            return results | {keys.DENSITY: self._log_density(coordinates, results)}
+            def labels(names: Any) -> list[str]:
+                return [x for x in names if is_lifted(program.sources.get(x, x))]
 
-        sizes = _PROJECTION_ERROR * (np.abs(points) + points.std(axis=0))
-        results, errors = with_errors(evaluate, points, sizes)
-        allowed = errors[keys.RESIDUALS] + 2 * np.nan_to_num(stored[keys.RESIDUALS])
-        if (np.abs(results[keys.RESIDUALS]) > allowed + 1e-12)[:, self._is_rigid].any():
-            return keys.RESIDUALS
-        has_estimate = any(law.reach for law in identity.model.laws)
-        for name in stored:
-            if name in results and name != keys.RESIDUALS and (with_density or name != keys.DENSITY):
-                known = np.where(np.isnan(stored[name]), np.nan, errors[name])
-                kind = keys.ESTIMATES if has_estimate and name == keys.DENSITY else name
-                if identity.differs(kind, stored[name], results[name], known):
-                    return name
+            normals = program.run.select(
+                lambda run: {x: run.normals[x] for x in labels(run.normals)}
+            )
+            lifted = tuple(c for c in target.density.constraints if c.is_soft and is_lifted(c.name))
+            rows = sum(c.size for c in lifted) + sum(x.size for x, _ in normals.types.values())
+            size = _old_layout(reduction.model).size
+            has_equations = bool(rows or target.rigid.rank)
+            if size + rows != plan["size"] or has_equations != (plan["solver"] != "none"):
+                return None
+            angles = dict.fromkeys(_angles(reduction.model))
+            recording = identity.draws.recording(program)
+            context = target.unlifted(), recording, model.constraints, lifted, normals, angles
+            evaluate = Rowwise(_evaluate, context, program.layout.size, size, 16, in_turn=True)
+            return cls(identity, reduction, evaluate)
         return None
 
-    def _log_density(self, coordinates: np.ndarray, results: Arrays) -> np.ndarray:
-        parts = [results[x] for x in (keys.DENSITY, keys.ESTIMATES, keys.JACOBIAN, keys.NOISE)]
-        parts.append(-np.log(results[keys.SCALES][:, ~(self._is_rigid | self._is_lifted)]))
-        if self._target and self._target.surface:
-            size = coordinates.shape[1]
-            term = Rowwise(ReducedTarget.surface_term, self._target, size, size)
-            parts.append(term(coordinates)[:, None])
-        return np.hstack(parts).sum(axis=1, keepdims=True)
+    @property
+    def is_plain(self) -> bool:
+        """Whether the parameters' values give the coordinates."""
+        model, layout = self.identity.model, self.reduction.model.program.layout
+        has_radius = any(x.radial and x.name not in _angles(model) for x in layout)
+        return layout == model.program.layout and not (self.reduction.target.solved or has_radius)
+
+    def at_points(self, points: np.ndarray) -> Arrays:
+        coordinates = self.identity.of(points)[COORDINATES]
+        return self.evaluate(np.nan_to_num(coordinates)) | {COORDINATES: coordinates}
+
+    def at_positions(self, positions: np.ndarray) -> Arrays:
+        model = self.reduction.model
+        parts = {x: positions[:, where] for x, where in _old_layout(model).slices.items()}
+        for name in _angles(model):
+            angles = np.pi * (2 * expit(parts[name]) - 1)
+            parts[name] = np.stack([np.cos(angles), np.sin(angles)], -1).reshape(len(angles), -1)
+        coordinates = np.hstack(list(parts.values()))
+        return self.evaluate(coordinates) | {COORDINATES: coordinates}
+
+
+def _evaluate(context: Any, coordinates: Array) -> Values:
+    target, recording, constraints, lifted, normals, angles = context
+    free, values = target.density.layout.unravel(coordinates), target.density.values(coordinates)
+    pairs = [*((c.gap(values), c.scale_at(values)) for c in lifted), *normals(free).values()]
+    # A lifted row's density lacks the normaliser, 1 / scale.
+    total = target.log_density(coordinates) + sum(jnp.log(scale).sum() for _, scale in pairs)
+    total += sum(jnp.log(np.pi**2 - values[name] ** 2).sum() for name in angles)
+    results = {
+        DENSITY: total,
+        _SLOPE: sum(((1 + jnp.abs(gap) / scale) / scale).sum() for gap, scale in pairs),
+        RESIDUALS: join([c.gap(values) for c in constraints]),
+        **{value_name(name): x for name, x in recording(free).items()},
+    }
+    return {name: jnp.ravel(x).astype(float) for name, x in results.items()}
+
+
+def _angles(model: Problem) -> list[str]:
+    """Format 1 gave an angle one coordinate, its logit between -π and π."""
+    types = model.program.values.types
+    return [
+        x.name for x in model.program.layout if x.radial and x.free_shape != types[x.name].shape
+    ]
+
+
+def _old_layout(model: Problem) -> Layout:
+    angles = _angles(model)
+    return Layout(
+        x._replace(free_shape=x.free_shape[:-1]) if x.name in angles else x
+        for x in model.program.layout
+    )
+
+
+def _has_estimate(model: Problem) -> bool:
+    return any(law.reach for law in settled(model).laws)
+
+
+def _stored(identity: Identity, picks: Picks) -> Arrays:
+    draws = identity.draws
+    return {
+        RESIDUALS: rows_of(draws.residuals, picks),
+        DENSITY: rows_of(draws.stats[..., _LP], picks),
+        **{value_name(name): rows_of(x, picks) for name, x in draws.values.items()},
+    }
+
+
+def _visits(
+    identity: Identity, snapshots: list[Snapshot], done: np.ndarray
+) -> tuple[np.ndarray, Arrays]:
+    """Positions that the chains visited, and what was stored of each; NaN where nothing was."""
+    draws = identity.draws
+    positions = np.vstack([x["state"][0] for x in snapshots])[: identity.count]
+    places, rests = np.divmod(done[: len(positions)], draws.thin)
+    is_draw = (rests == 0) & (places > 0) & (places <= draws.stats.shape[1])
+    last = _stored(identity, (np.arange(len(positions)), (places - 1) * is_draw))
+    stored = {name: np.where(is_draw[:, None], x, np.nan) for name, x in last.items()}
+    # A single chain's window of warm-up has its statistics, after its positions and forces.
+    windows = [x["window"] for x in snapshots if "window" in x and x["state"][0].ndim == 1]
+    for window in windows[: identity.count // 4]:
+        visited, stats = (np.vstack(window[i::3])[-4:] for i in (0, 2))
+        positions = np.vstack([positions, visited])
+        pad = partial(np.pad, pad_width=[(0, len(stats)), (0, 0)], constant_values=np.nan)
+        stored = {name: pad(x) for name, x in stored.items()}
+        stored[DENSITY][len(positions) - len(stats) :, 0] = stats[:, _LP]
+    return positions, stored
+
+
+def _compared(identity: Identity, stored: Arrays, results: Arrays, errors: Arrays) -> str | None:
+    constraints = identity.model.constraints
+    is_rigid = np.repeat([not c.is_soft for c in constraints], [c.size for c in constraints] or 0)
+    allowed = 1e4 * errors[RESIDUALS] + 2 * np.nan_to_num(stored[RESIDUALS], nan=1e-6)
+    if (np.abs(results[RESIDUALS]) > allowed)[:, is_rigid.astype(bool)].any():
+        return RESIDUALS
+    for name in sorted(stored.keys() - {RESIDUALS}):
+        known = np.where(np.isnan(stored[name]), np.nan, errors[name])
+        kind = ESTIMATES if name == DENSITY and _has_estimate(identity.model) else name
+        if identity.differs(kind, stored[name], results[name], known):
+            return name
+    return None

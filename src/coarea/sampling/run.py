@@ -24,6 +24,9 @@ from coarea.sampling.crossings import note_components
 from coarea.sampling.diagnostics import diagnose
 from coarea.sampling.draws import Draws, record
 
+# A key among a seed's children that no chain takes.
+_RESUMED = 2**31 + 1
+
 
 def plan_for(
     model: Problem, draws: Draws, warmup: int, seed: np.random.SeedSequence, options: Options
@@ -54,7 +57,7 @@ def run(
     target, rng = reduction.target, np.random.default_rng(seed.spawn(1)[0])
     settings = Settings.usual(target, target_accept, vectorize, max_treedepth)
     settings = settings._replace(max_halvings=plan.max_halvings)
-    draws.attrs = {
+    attrs = {
         "lifted": ", ".join(plan.lifted),
         "solver": target.solver,
         "seed": _storable(seed),
@@ -62,10 +65,18 @@ def run(
         "moves": ", ".join(plan.moves.names),
         "search_gradients": plan.gradients,
     }
+    # A stored run that is only read keeps its own account of how it was drawn.
+    draws.attrs = {"moved_chains": ""} | attrs | (draws.attrs if draws.is_full else {})
+    streams = 0 if vectorize else len(draws.done)
+    generator = _child(seed, keeper.generator(seed.n_children_spawned + streams))
+    # A fresh warm-up must not repeat the random numbers behind the stored draws.
+    if stored := int(draws.done.sum()):
+        seed = _child(seed, _RESUMED, stored)
     with one_blas_thread(), _second_core() as pool:
         recorder = pool.submit(_recorder, reduction, draws)
         job = Job(plan, settings, warmup, seed, report, draws, keeper)
-        run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
+        if not draws.is_full:
+            run_in_batch(job) if vectorize else run_on_threads(job, recorder, executor)
 
         start = reduction.positions(reduction.starts.points[:1])
         noise = reduction.scale * rng.standard_normal((4, target.size))
@@ -74,8 +85,9 @@ def run(
         problems = pool.submit(lambda: list(diagnose(program, draws, scatter, is_isolated)))
         keeper.save()
         note_components(plan, draws, recorder.result())
-        failures = _generate(program, draws, seed)
-        return [*plan.warnings, *problems.result(), *failures]
+        failures = _generate(program, draws, generator)
+        warnings = dict.fromkeys([*keeper.warnings, *plan.warnings])
+        return [*warnings, *problems.result(), *failures]
 
 
 @contextmanager
@@ -94,11 +106,15 @@ def _generate(program: Program, draws: Draws, seed: np.random.SeedSequence) -> l
         return []
     parameters = {name: draws.values[name] for name in program.parameters}
     try:
-        draws.generated = program.generate(parameters, seed.spawn(1)[0])
+        draws.generated = program.generate(parameters, seed)
     except CoareaError as error:
         return [f"The generated quantities are left out of the trace. {error}"]
     unknown = sorted(set(draws.var_names or ()) - {*program.names, *draws.generated})
     return [f"`var_names` has {name!r}, which is no variable." for name in unknown]
+
+
+def _child(seed: np.random.SeedSequence, *key: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, *key))
 
 
 def _storable(seed: np.random.SeedSequence) -> int | str:
