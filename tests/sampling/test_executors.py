@@ -54,7 +54,7 @@ def test_a_forked_pool_works_and_a_broken_one_loses_nothing(tmp_path):
         workers = [pool.submit(os.getpid).result()]
 
         def kill(phase, _):
-            if workers:
+            if workers and phase == "Warming up":
                 os.kill(workers.pop(), signal.SIGKILL)
 
         with after_chunks(kill), pytest.warns(UserWarning, match="go on in this process"):

@@ -15,8 +15,6 @@ from itertools import count
 from unittest import mock
 
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
 import xarray
 from hypothesis import given, settings
@@ -24,19 +22,14 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
 import coarea
-from coarea import CoareaError, ModelError, SamplingWarning
-from coarea.sampling import checkpoint, run
+from coarea import CoareaError, ModelError, SamplingWarning, inference
+from coarea.sampling import checkpoint
 from coarea.sampling.checkpoint import Checkpoint
+from tests.sampling.stored_runs import counts
 
 pytestmark = pytest.mark.filterwarnings("ignore::coarea.SamplingWarning")
 SHORT = {"draws": 90, "warmup": 80, "chains": 3, "thin": 3, "seed": 1}
 LONG = {"draws": 150_000, "warmup": 20_000, "chains": 2, "thin": 7, "seed": 1}
-
-
-def counts(y):
-    rate = numpyro.sample("rate", dist.Gamma(2.0, 1.0).expand([2]))
-    numpyro.sample("y", dist.Poisson(rate), obs=y)
-    numpyro.deterministic("total", rate.sum())
 
 
 def build(y=(1.0, 4.0), total=5.0):
@@ -68,9 +61,9 @@ def after_chunks(action):
 
     @contextmanager
     def bar(show, total):
-        yield lambda phase, _: action(phase, next(numbers))
+        yield lambda phase, *_: action(phase, next(numbers))
 
-    with mock.patch.object(run, "progress_bar", bar):
+    with mock.patch.object(inference, "progress_bar", bar):
         yield
 
 
@@ -94,7 +87,8 @@ def test_ctrl_c_returns_the_draws_so_far_and_a_checkpoint_goes_on(tmp_path):
 
 def test_ctrl_c_before_the_first_draw_is_passed_on():
     def press(phase, _):
-        raise KeyboardInterrupt
+        if phase == "Warming up":
+            raise KeyboardInterrupt
 
     with after_chunks(press), pytest.raises(KeyboardInterrupt):
         coarea.sample(MODEL, **SHORT)
@@ -175,7 +169,9 @@ def finished(tmp_path):
         (build(y=(2.0, 4.0)), {}, "other data"),
         (build(total=6.0), {}, "other data"),
         (MODEL, {"seed": 2}, "seed=1, not 2"),
-        (MODEL, {"draws": 99}, "draws=90, not 99"),
+        (MODEL, {"thin": 1}, "thin=3, not 1"),
+        (MODEL, {"max_treedepth": 5}, "max_treedepth=10, not 5"),
+        (MODEL, {"var_names": "rate"}, "var_names="),
         (MODEL, {"init": {"rate": 2.5}}, "another `init`"),
     ],
 )
@@ -196,9 +192,9 @@ def test_a_damaged_checkpoint_is_refused_untouched(finished, name, damage):
     assert contents(finished) == before
 
 
-def test_another_format_and_a_file_are_refused(finished, monkeypatch):
-    monkeypatch.setattr(checkpoint, "FORMAT", 2)
-    with pytest.raises(ModelError, match="has format 1"):
+def test_a_later_format_and_a_file_are_refused(finished, monkeypatch):
+    monkeypatch.setattr(checkpoint, "FORMAT", 1)
+    with pytest.raises(ModelError, match="has format 2"):
         coarea.sample(MODEL, **SHORT, checkpoint=finished)
     with pytest.raises(ModelError, match="is a file"):
         coarea.sample(MODEL, checkpoint=finished / "state.npz")
