@@ -200,7 +200,7 @@ def sample(
                 if isinstance(executor, ProcessPoolExecutor):
                     # Workers forked later would hold the lock, even as orphans.
                     executor.submit(int)
-                identity = Identity(model, result, options.init)
+                identity = Identity(model, sampled, result, options.init)
                 stored = settings | {"var_names": sorted(result.values)}
                 keeper = stack.enter_context(open_checkpoint(checkpoint, identity, stored, entropy))
                 entropy, checkpoint = keeper.seed, os.path.join(checkpoint, "extended")

@@ -105,7 +105,7 @@ def test_other_coordinates_go_on_with_a_fresh_warm_up_and_fresh_random_numbers(t
     options = {"warmup": 200, "chains": 2, "seed": 1}
     first = coarea.sample(MODEL, **options, draws=500, checkpoint=tmp_path)
     other = in_other_coordinates(MODEL)
-    trace = coarea.sample(other, **options, draws=2500, checkpoint=tmp_path)
+    trace = coarea.sample(other, **options, draws=5000, checkpoint=tmp_path)
     assert_same(head(trace, 500), first)
     share = trace.posterior["share"].values
     assert_mean(share[:, 500:], 1 / 3, 0.3)

@@ -38,8 +38,9 @@ _SOLVER_FACTOR, _ESTIMATE_ERROR = 1e3, 0.1
 class Identity:
     """What a model computes at points, which are rows of the values of all its parameters."""
 
-    def __init__(self, model: Problem, draws: Draws, init: np.ndarray | None = None) -> None:
-        self.model, self.draws, self.init = model, draws, init
+    def __init__(self, model: Problem, settled: Problem, draws: Draws, init: np.ndarray | None) -> None:
+        """`model` is as the user gave it, and `settled` has the estimates that it is sampled with."""
+        self.model, self.settled, self.draws, self.init = model, settled, draws, init
         self.declared = declared(model.program)
         self._width = 2 * self.declared.size + 2 * sum(c.size for c in model.constraints)
         self._width += sum(x[0, 0].size for x in draws.recorded.values())

@@ -21,7 +21,6 @@ from coarea.model.problem import Problem
 from coarea.model.program import Arrays, Layout, Values
 from coarea.planning.reduction import Reduction
 from coarea.planning.stages import Options, make_plan
-from coarea.priors.keep import settled
 from coarea.sampling.identity import (
     COORDINATES,
     DENSITY,
@@ -71,7 +70,7 @@ def difference(
 
     If the run gives no means to compare the log density, the header gains a warning.
     """
-    draws, model = identity.draws, identity.model
+    draws = identity.draws
     if picks := identity.picks(done // draws.thin):
         # Values and rigid constraints do not depend on the form that was sampled.
         results, errors = with_errors(identity.of, identity.points(picks))
@@ -94,7 +93,7 @@ def difference(
         if found := _compared(identity, stored, results, errors):
             return found
         is_sharp = (errors[DENSITY] < _VAGUE) & np.isfinite(stored[DENSITY])
-        is_confirmed = is_sharp.sum() > 1 and not _has_estimate(model)
+        is_confirmed = is_sharp.sum() > 1 and not _has_estimate(identity)
     if not is_confirmed and (done >= draws.thin).any():
         header["warnings"].append(_UNCONFIRMED)
     return None
@@ -113,7 +112,7 @@ class _Form(NamedTuple):
         model = identity.model
         options = Options(normals="penalty", init=identity.init, search=False, allow_improper=True)
         with suppress(CoareaError), one_blas_thread():
-            reduction = make_plan(settled(model), np.random.SeedSequence(0), options).reduction
+            reduction = make_plan(identity.settled, np.random.SeedSequence(0), options).reduction
             program, target = reduction.model.program, reduction.target
 
             def is_lifted(name: str) -> bool:
@@ -191,8 +190,8 @@ def _old_layout(model: Problem) -> Layout:
     )
 
 
-def _has_estimate(model: Problem) -> bool:
-    return any(law.reach for law in settled(model).laws)
+def _has_estimate(identity: Identity) -> bool:
+    return any(law.reach for law in identity.settled.laws)
 
 
 def _stored(identity: Identity, picks: Picks) -> Arrays:
@@ -233,7 +232,7 @@ def _compared(identity: Identity, stored: Arrays, results: Arrays, errors: Array
         return RESIDUALS
     for name in sorted(stored.keys() - {RESIDUALS}):
         known = np.where(np.isnan(stored[name]), np.nan, errors[name])
-        kind = ESTIMATES if name == DENSITY and _has_estimate(identity.model) else name
+        kind = ESTIMATES if name == DENSITY and _has_estimate(identity) else name
         if identity.differs(kind, stored[name], results[name], known):
             return name
     return None
