@@ -61,6 +61,7 @@ def test_batches_side_by_side_do_not_hang(compile_):
         np.testing.assert_allclose(np.array(run(stacks)) ** 2, stacks)
 
 
+@pytest.mark.slow
 def test_a_covariance_that_depends_on_a_parameter_does_not_hang():
     """Conditioning on the sum weights s by 1 / s, which moves the mean of log s by -0.3²."""
     correlation = 0.7 ** abs(np.subtract.outer(np.arange(8), np.arange(8)))

@@ -24,8 +24,8 @@ from coarea.lapack import has_large_batch, in_small_batches
 from coarea.preconditions import check_process, note_compilation
 from coarea.xla import QUICK as QUICK
 
-BUFFER_SIZE = 2**17 if xla.UPDATES_IN_PLACE else 2**13
-"""How many numbers a compiled loop can collect at no cost."""
+BUFFER_SIZE = 2**13
+"""How many numbers a compiled loop can collect cheaply: in a kernel, an update copies them all."""
 _NEEDS_RUNTIME = re.compile(r"\.(custom_call|sort|fft|convolution|top_k)\b")
 # How JAX words it where an operation has no rule for a transformation.
 _NO_RULE = re.compile(
@@ -252,10 +252,10 @@ def _fastest(flat: Callable[..., Any], types: tuple[Any, ...]) -> tuple[Any, xla
     """The form of a function that runs fastest, the options for it, and its machine code."""
     jitted = jax.jit(flat, keep_unused=True)
     traced = jitted.trace(*types)
-    if has_large_batch(traced.jaxpr.jaxpr):
+    if has_large_batch(traced.jaxpr):
         jitted = jax.jit(in_small_batches(jitted), keep_unused=True)
         traced = jitted.trace(*types)
-    if xla.makes_kernels() and not any(map(_is_slow_in_kernel, equations(traced.jaxpr.jaxpr))):
+    if xla.makes_kernels() and not any(map(_is_slow_in_kernel, equations(traced.jaxpr))):
         kernel = jax.jit(partial(xla.as_one_kernel, jitted), keep_unused=True)
         lowered = kernel.lower(*types)
         if not _NEEDS_RUNTIME.search(text := lowered.as_text()):
@@ -317,4 +317,4 @@ def _is_slow_in_kernel(equation: JaxprEqn) -> bool:
         copied = length * sum(x.size for x in outputs if x.shape[:1] == (length,))
     else:
         return False
-    return not xla.UPDATES_IN_PLACE and copied > 4 * BUFFER_SIZE
+    return copied > 4 * BUFFER_SIZE

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, get_args
@@ -199,7 +199,8 @@ def sample(
             if checkpoint is not None:
                 if isinstance(executor, ProcessPoolExecutor):
                     # Workers forked later would hold the lock, even as orphans.
-                    executor.submit(int)
+                    with suppress(RuntimeError):  # The chains report that it is closed.
+                        executor.submit(int)
                 identity = Identity(model, sampled, result, options.init)
                 stored = settings | {"var_names": sorted(result.values)}
                 keeper = stack.enter_context(open_checkpoint(checkpoint, identity, stored, entropy))

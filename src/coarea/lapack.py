@@ -10,7 +10,7 @@ from math import prod
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
 
 # jaxlib splits a batch from this many operations on.
 _SPLIT = 200_000
@@ -53,10 +53,6 @@ def _is_large(equation: JaxprEqn) -> bool:
 
 def _rewritten(program: Any) -> Any:
     """Anything but a program with a large batch comes back as it is."""
-    # In newer JAX, these two are one class.
-    if isinstance(program, ClosedJaxpr) and not isinstance(program, Jaxpr):
-        jaxpr = _rewritten(program.jaxpr)
-        return program if jaxpr is program.jaxpr else program.replace(jaxpr=jaxpr)
     if not (isinstance(program, Jaxpr) and has_large_batch(program)):
         return program
     return program.replace(eqns=[_rewritten_equation(x) for x in program.eqns])

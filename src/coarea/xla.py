@@ -24,14 +24,8 @@ ONE_KERNEL = ONE_CORE | {
     # A sum rewritten as a tree is not vectorised.
     "xla_disable_hlo_passes": "small-while-loop-hoisting,tree_reduction_rewriter",
 }
-UPDATES_IN_PLACE = jax.__version_info__ < (0, 11)
-"""From JAX 0.11 on, an update inside a kernel copies the whole array."""
 QUICK: dict[str, Any] = {"xla_backend_optimization_level": 2}
 """Options for `jit` that shorten compiling on a CPU."""
-if UPDATES_IN_PLACE:
-    QUICK["xla_cpu_use_fusion_emitters"] = False
-    # With these off, a scatter becomes a loop, which a kernel can hold.
-    ONE_KERNEL["xla_cpu_use_fusion_emitters"] = False
 _KERNEL_TAGS = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _KERNEL_CALL = re.compile(r' call\(.*xla_cpu_small_call="true"')
 

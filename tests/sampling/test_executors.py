@@ -17,6 +17,7 @@ from tests.support import normal
 pytestmark = pytest.mark.filterwarnings("ignore::coarea.SamplingWarning")
 
 
+@pytest.mark.slow
 def test_dask_gives_the_local_draws_though_a_worker_is_killed():
     from distributed import Client, LocalCluster
 
@@ -108,6 +109,7 @@ def test_a_dask_client_may_close_during_a_run():
     )
 
 
+@pytest.mark.slow
 def test_compare_sends_its_chains_to_the_executor():
     class Counting(ThreadPoolExecutor):
         tasks = 0

@@ -94,6 +94,7 @@ def test_ctrl_c_before_the_first_draw_is_passed_on():
         coarea.sample(MODEL, **SHORT)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_really_killed_resumes_to_the_same_draws(tmp_path):
     script = (
         "import sys, coarea; from coarea.sampling import checkpoint; "
@@ -116,7 +117,11 @@ def test_a_run_that_is_really_killed_resumes_to_the_same_draws(tmp_path):
     assert_same(coarea.sample(MODEL, **LONG, checkpoint=tmp_path), coarea.sample(MODEL, **LONG))
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["threads", "batch"])
+@pytest.fixture(
+    scope="module",
+    params=[False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["threads", "batch"],
+)
 def moments(request, tmp_path_factory):
     """The options of a run with no seed, its trace, and its folder after each chunk."""
     root, copies = tmp_path_factory.mktemp("moments"), []
@@ -233,6 +238,7 @@ def test_threads_build_and_fit_as_if_alone():
     assert threadpool_info() == pools
 
 
+@pytest.mark.slow
 def test_fits_in_a_loop_leave_nothing_behind():
     def held_after(fits):
         for index in range(fits):

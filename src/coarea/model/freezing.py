@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, primitives
 
 from coarea.compilation import equations
 from coarea.model.signature import FROZEN, WITH_RULES, Signature, is_key, is_known, signature
@@ -23,11 +23,11 @@ _MAX_FUNCTIONS, _SHORT = 6, 150
 
 
 def frozen(jaxpr: Jaxpr) -> Jaxpr:
-    """The same program, with its own copy of each nested array and derivative rule."""
-    return _Copier(lambda equation: _Family(equation).sealed(), {}).operations(jaxpr)
+    """The same program, with its own copy of each array and derivative rule."""
+    return _Copier(lambda equation: _Family(equation).sealed(), {}).program(jaxpr)
 
 
-def copied(constant: Any) -> Any:
+def _copied(constant: Any) -> Any:
     """A JAX array needs copying too, since it may share its memory with one of NumPy's."""
     if isinstance(constant, jax.core.Tracer) or is_key(constant):
         return constant
@@ -51,31 +51,23 @@ class _Copier:
     def __init__(self, seal: Callable[[JaxprEqn], JaxprEqn], seen: dict[Any, Any] | None) -> None:
         self._seal, self._seen = seal, seen
 
-    def operations(self, jaxpr: Jaxpr) -> Jaxpr:
+    def program(self, jaxpr: Jaxpr) -> Jaxpr:
         steps, results = list(map(self._equation, jaxpr.eqns)), list(map(_atom, jaxpr.outvars))
-        if _are_same(steps, jaxpr.eqns) and _are_same(results, jaxpr.outvars):
+        if _are_same(steps, jaxpr.eqns) and _are_same(results, jaxpr.outvars) and not jaxpr.consts:
             return jaxpr
-        return jaxpr.replace(eqns=steps, outvars=results)
+        return jaxpr.replace(eqns=steps, outvars=results, consts=list(map(_copied, jaxpr.consts)))
 
     def parameter(self, value: Any) -> Any:
         if isinstance(value, tuple):
             parts = list(map(self.parameter, value))
             return value if _are_same(parts, value) else getattr(value, "_make", tuple)(parts)
-        if not isinstance(value, Jaxpr | ClosedJaxpr) or value in FROZEN:
+        if not isinstance(value, Jaxpr) or value in FROZEN:
             return value
         seen = {} if self._seen is None else self._seen
         if value not in seen:
-            seen[value] = self._program(value)
+            seen[value] = self.program(value)
             FROZEN.setdefault(seen[value])
         return seen[value]
-
-    def _program(self, program: Any) -> Any:
-        if not isinstance(program, ClosedJaxpr):
-            return self.operations(program)
-        jaxpr = self.operations(program.jaxpr)
-        if jaxpr is program.jaxpr and not program.consts:
-            return program
-        return program.replace(jaxpr=jaxpr, consts=list(map(copied, program.consts)))
 
     def _equation(self, equation: JaxprEqn) -> JaxprEqn:
         inputs = list(map(_atom, equation.invars))
@@ -129,7 +121,7 @@ class _Family:
 
 
 def _length(call: JaxprEqn) -> int:
-    return sum(1 for _ in equations(call.params["call_jaxpr"].jaxpr))
+    return sum(1 for _ in equations(call.params["call_jaxpr"]))
 
 
 def _traced_rules(equation: JaxprEqn) -> list[Any] | None:

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from coarea.model.purity import carries
 from coarea.model.traced import Traced
 
-CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 MOVES = {
     *("broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "dynamic_update_slice", "gather"),
     *("pad", "reshape", "rev", "select_n", "slice", "split", "squeeze", "stack", "tile"),

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from coarea.compilation import equations
 from coarea.errors import ModelError
@@ -21,26 +21,23 @@ from coarea.model.signature import is_key
 _WRITES = {"swap", "addupdate"}
 
 
-def pure(program: ClosedJaxpr) -> ClosedJaxpr:
+def pure(jaxpr: Jaxpr) -> Jaxpr:
     """The same program. Each call starts from what a `Ref` made outside of it holds now."""
-    jaxpr = program.jaxpr
-    if not (
-        any(map(is_key, program.consts)) or any(map(_is_ref, jaxpr.constvars)) or _writes(jaxpr)
-    ):
-        return program
+    if not (any(map(is_key, jaxpr.consts)) or any(map(_is_ref, jaxpr.constvars)) or _writes(jaxpr)):
+        return jaxpr
     contents = [
         jax.random.key_data(x) if is_key(x) else x[...] if _is_ref(variable) else x
-        for variable, x in zip(jaxpr.constvars, program.consts, strict=True)
+        for variable, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)
     ]
 
     def run(*inputs: Any) -> list[Any]:
         constants = [
             jax.random.wrap_key_data(data, impl=jax.random.key_impl(x)) if is_key(x) else data
-            for x, data in zip(program.consts, contents, strict=True)
+            for x, data in zip(jaxpr.consts, contents, strict=True)
         ]
         return _run(jaxpr, constants, inputs)[0]
 
-    return jax.make_jaxpr(run)(*program.in_avals)
+    return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
 def carries(scan: JaxprEqn) -> slice:
@@ -69,8 +66,8 @@ def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> tuple
     return read(jaxpr.outvars), read(jaxpr.invars)
 
 
-def _call(program: Any, *inputs: Any) -> tuple[Any, Any]:
-    return _run(getattr(program, "jaxpr", program), getattr(program, "consts", ()), inputs)
+def _call(jaxpr: Jaxpr, *inputs: Any) -> tuple[Any, Any]:
+    return _run(jaxpr, jaxpr.consts, inputs)
 
 
 def _step(equation: JaxprEqn, inputs: list[Any]) -> tuple[Any, Any]:
@@ -157,14 +154,12 @@ def _while(equation: JaxprEqn, inputs: list[Any]) -> tuple[Any, Any]:
 
 
 def _nested(value: Any) -> Any:
-    if not isinstance(value, Jaxpr | ClosedJaxpr) or not _writes(getattr(value, "jaxpr", value)):
+    if not (isinstance(value, Jaxpr) and _writes(value)):
         return value
-    types = [x.aval for x in getattr(value, "jaxpr", value).invars]
-    program = jax.make_jaxpr(lambda *inputs: _call(value, *inputs)[0])(*types)
-    return program if isinstance(value, ClosedJaxpr) else program.jaxpr
+    return jax.make_jaxpr(lambda *inputs: _call(value, *inputs)[0])(*value.in_avals)
 
 
-def _writes(jaxpr: Any) -> bool:
+def _writes(jaxpr: Jaxpr) -> bool:
     return any(x.primitive.name in _WRITES for x in equations(jaxpr))
 
 

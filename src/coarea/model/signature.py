@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, primitives
 
 WITH_RULES = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
 """Calls whose derivatives are Python functions, which JAX traces only once it needs them."""
@@ -33,13 +33,13 @@ class Signature(NamedTuple):
     """What cannot be hashed by its contents."""
 
 
-FROZEN: WeakKeyDictionary[Any, Signature | None] = WeakKeyDictionary()
+FROZEN: WeakKeyDictionary[Jaxpr, Signature | None] = WeakKeyDictionary()
 """The nested programs that can no longer change, each with its signature once that is known."""
 
 
 def is_known(equation: JaxprEqn) -> bool:
     """Whether an operation's parameters say all about it. A library's may read any Python state."""
-    if inner := equation.params.get("_prim"):  # Newer JAX writes some operations as classes.
+    if inner := equation.params.get("_prim"):  # JAX writes some operations as classes.
         is_plain = not any(map(callable, jax.tree.leaves(inner.params)))
         return is_plain and type(inner).__module__.startswith("jax.")
     return equation.primitive in _PUBLIC or equation.primitive.name in _UNEXPORTED
@@ -61,11 +61,10 @@ def open_signature(jaxpr: Jaxpr) -> Signature:
     return writer.signed(writer.operations(jaxpr))
 
 
-def _nested_signature(program: Any) -> Signature:
+def _nested_signature(program: Jaxpr) -> Signature:
     if (known := FROZEN.get(program)) is None:
         writer = _Writer()
-        operations = writer.operations(getattr(program, "jaxpr", program))
-        known = writer.signed([operations, writer.encoded(getattr(program, "consts", ()))])
+        known = writer.signed([writer.operations(program), writer.encoded(program.consts)])
         if program in FROZEN:
             FROZEN[program] = known
     return known
@@ -103,7 +102,7 @@ class _Writer:
             return ["method", *(self._number(_Itself(x)) for x in (value.__self__, value.__func__))]
         if isinstance(value, tuple | list) and not callable(value):
             return [kind.__name__, *map(self.encoded, value)]
-        if isinstance(value, Jaxpr | ClosedJaxpr):
+        if isinstance(value, Jaxpr):
             return self.encoded(_nested_signature(value))
         if is_key(value):
             return ["key", self.encoded(jax.random.key_data(value))]

@@ -70,7 +70,7 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     name, parameters = equation.primitive.name, equation.params
     if name in CALLS:
         inner = next(x for x in parameters.values() if hasattr(x, "eqns"))
-        return _run(getattr(inner, "jaxpr", inner), getattr(inner, "consts", []), inputs)
+        return _run(inner, inner.consts, inputs)
     if not any(map(_varies, inputs)):
         return _bind(equation, inputs)
     if name == "scan":
@@ -211,7 +211,7 @@ def _scan(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         if entries == (entries := sum(x.nnz for pair in states for x in pair if _varies(x))):
             return [last for _, last in states] + outputs[count:]
         arguments = [*inputs[:first], *(x for x, _ in states), *inputs[carried.stop :]]
-        outputs = _run(together.jaxpr, together.consts, arguments)
+        outputs = _run(together, together.consts, arguments)
     raise _TooDenseError
 
 

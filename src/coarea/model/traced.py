@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from coarea.compilation import equations
 from coarea.errors import CoareaError, ModelError
-from coarea.model.freezing import copied, frozen
+from coarea.model.freezing import frozen
 from coarea.model.purity import pure
 from coarea.model.signature import Signature, open_signature
 from coarea.preconditions import check_process
@@ -173,10 +173,11 @@ def trace(function: Callable[[Any], Any], example: Any, what: str) -> Traced:
     check_process()
     with naming_errors(what):
         # JAX caches traces by identity, which would hide data that changed since the last one.
-        closed, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
-        closed = pure(closed)
-    code = _Code(frozen(closed.jaxpr), jax.tree.structure(example), jax.tree.structure(result))
-    return Traced(list(map(copied, closed.consts)), code)
+        jaxpr, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
+        jaxpr = frozen(pure(jaxpr))
+    # The code outlives its model in the cache of executables, so it must not hold the data.
+    bare = jaxpr.with_consts([None] * len(jaxpr.consts))
+    return Traced(jaxpr.consts, _Code(bare, *map(jax.tree.structure, (example, result))))
 
 
 def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
