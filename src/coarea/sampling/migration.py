@@ -35,6 +35,7 @@ from coarea.sampling.identity import (
 from coarea.target.density import join
 
 _LP, _SLOPE = STATS.index("lp"), "the slope of the log density in the lifted residuals"
+_SATURATION = "how far rounding is magnified near an upper bound"
 # A log density that is known only to more than this confirms nothing.
 _VAGUE = 0.05
 _UNCONFIRMED = (
@@ -90,6 +91,7 @@ def difference(
             evaluate, (rows, stored) = form.at_positions, _visits(identity, snapshots, done)
         results, errors = with_errors(evaluate, rows)
         errors[DENSITY] += 2 * results[_SLOPE] * np.nan_to_num(stored[RESIDUALS], nan=1e-9)
+        errors[DENSITY] += 1e-12 * results[_SATURATION]
         if found := _compared(identity, stored, results, errors):
             return found
         is_sharp = (errors[DENSITY] < _VAGUE) & np.isfinite(stored[DENSITY])
@@ -165,8 +167,11 @@ def _evaluate(context: Any, coordinates: Array) -> Values:
     # A lifted row's density lacks the normaliser, 1 / scale.
     total = target.log_density(coordinates) + sum(jnp.log(scale).sum() for _, scale in pairs)
     total += sum(jnp.log(np.pi**2 - values[name] ** 2).sum() for name in angles)
+    # Format 1 took the distance to an upper bound by subtraction. There a value lags exp(free).
+    bounded = [x.name for x in target.density.layout if x.bounded and free[x.name].size]
     results = {
         DENSITY: total,
+        _SATURATION: sum(jnp.exp(free[x].max()) / (1 + jnp.abs(values[x]).max()) for x in bounded),
         _SLOPE: sum(((1 + jnp.abs(gap) / scale) / scale).sum() for gap, scale in pairs),
         RESIDUALS: join([c.gap(values) for c in constraints]),
         **{value_name(name): x for name, x in recording(free).items()},
