@@ -53,6 +53,12 @@ def angle(a):
     return coarea.from_numpyro(model)
 
 
+def sparse(a):
+    """The log density that was stored has large rounding errors near the bounds."""
+    concentrations = 0.02 * np.array([1.0, a, 1.0, 1.0])
+    return coarea.from_numpyro(lambda: numpyro.sample("w", dist.Dirichlet(concentrations)))
+
+
 USUAL = {"draws": 24, "warmup": 100, "chains": 2, "seed": 1}
 # The model, the options, and the phase and count at which Ctrl-C stopped the run, if it did.
 RUNS = {
@@ -65,4 +71,5 @@ RUNS = {
     "by_area": (by_area, USUAL, None),
     "kept": (kept, USUAL, None),
     "angle": (angle, USUAL, None),
+    "sparse": (sparse, USUAL, None),
 }
