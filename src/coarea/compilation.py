@@ -37,7 +37,7 @@ _BATCH_BYTES = 2**19
 # Padding is skipped in groups of this many rows.
 _GROUP = 4
 _FIRST_PROCESS = os.getpid()
-_SHIPPING, _BLAS, _WAITING = Lock(), Lock(), Lock()
+_SHIPPING, _BLAS, _WAITING, _PROBING = Lock(), Lock(), Lock(), Lock()
 _turns = WeakValueDictionary[Any, Semaphore]()
 _by_text = WeakValueDictionary[bytes, Any]()
 _blas_limits: list[Any] = []
@@ -255,7 +255,9 @@ def _fastest(flat: Callable[..., Any], types: tuple[Any, ...]) -> tuple[Any, xla
     if has_large_batch(traced.jaxpr):
         jitted = jax.jit(in_small_batches(jitted), keep_unused=True)
         traced = jitted.trace(*types)
-    if xla.makes_kernels() and not any(map(_is_slow_in_kernel, equations(traced.jaxpr))):
+    with _PROBING:  # Threads that compile side by side would each run the probe.
+        has_kernels = xla.makes_kernels()
+    if has_kernels and not any(map(_is_slow_in_kernel, equations(traced.jaxpr))):
         kernel = jax.jit(partial(xla.as_one_kernel, jitted), keep_unused=True)
         lowered = kernel.lower(*types)
         if not _NEEDS_RUNTIME.search(text := lowered.as_text()):

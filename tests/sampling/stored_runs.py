@@ -1,13 +1,15 @@
-"""The calls that wrote the checkpoints in format_1/, with coarea 0.1.0.
+"""The calls that wrote the checkpoints in format_1/; the first also wrote format_2/.
 
-Each model takes one number, which is 1 in the stored run.
+Each model takes one number, which is 1 in the stored run. Beside a checkpoint, posterior.npz holds
+the draws that the call returned.
 """
 
-import coarea
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+
+import coarea
 
 
 def counts(y):

@@ -28,7 +28,7 @@ from tests.support import assert_mean, normal
 pytestmark = pytest.mark.filterwarnings(
     "ignore::coarea.SamplingWarning", "error:.*too little to confirm"
 )
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format_{x}" for x in (1, 2))
 SLOW = pytest.mark.slow
 
 
@@ -68,14 +68,11 @@ def test_a_finished_run_is_only_read(tmp_path):
 
 
 def test_the_draws_come_back_though_the_model_can_no_longer_be_planned(tmp_path):
-    with mock.patch.object(inference, "plan_for", side_effect=SearchError("No start.")):
-        with pytest.raises(SearchError):
-            coarea.sample(shares(2.0), **SHORT | {"seed": 2}, checkpoint=tmp_path)
+    failing = mock.patch.object(inference, "plan_for", side_effect=SearchError("No start."))
+    with failing, pytest.raises(SearchError):  # It leaves the folder free for another call.
+        coarea.sample(shares(2.0), **SHORT | {"seed": 2}, checkpoint=tmp_path)
     first = coarea.sample(MODEL, **SHORT, checkpoint=tmp_path)
-    with (
-        mock.patch.object(inference, "plan_for", side_effect=SearchError("No start.")),
-        pytest.warns(SamplingWarning, match="No start"),
-    ):
+    with failing, pytest.warns(SamplingWarning, match="No start"):
         assert_same(coarea.sample(MODEL, **SHORT, checkpoint=tmp_path), first)
 
 
@@ -193,6 +190,15 @@ def test_draws_are_read_back_however_they_were_saved(tmp_path_factory, steps, ro
         assert not after[~is_stored].any()
 
 
+def test_format_2_opens_whole_on_this_release(tmp_path):
+    (build, options, _), folder = RUNS["finished"], copied(FORMAT_2, tmp_path)
+    assert_refused(replace(build(1.0), constraints=()).constrain("total", 5.01), folder, **options)
+    trace = coarea.sample(build(1.0), **options | {"draws": 50}, checkpoint=folder)
+    with np.load(folder / "posterior.npz") as before:
+        for variable, x in before.items():
+            np.testing.assert_array_equal(trace.posterior[variable][:, : x.shape[1]], x)
+
+
 @pytest.mark.parametrize(
     "name", [x if x in ("finished", "stopped") else pytest.param(x, marks=SLOW) for x in RUNS]
 )
@@ -212,6 +218,12 @@ def test_format_1_opens_whole_and_refuses_other_data(tmp_path, name):
     longer = coarea.sample(build(1.0), **options | {"draws": 3030}, checkpoint=folder)
     assert_same(head(longer, trace.posterior.sizes["draw"]), trace)
     assert_refused(build(2.0), folder, **options)
+
+
+@pytest.mark.parametrize("name", ["finished", pytest.param("lifted", marks=SLOW)])
+def test_format_1_refuses_the_model_without_its_constraint(tmp_path, name):
+    (build, options, _), folder = RUNS[name], copied(FORMAT_1 / name, tmp_path)
+    assert_refused(replace(build(1.0), constraints=()), folder, **options)
 
 
 def test_format_1_says_so_where_it_holds_too_little_to_compare(tmp_path):

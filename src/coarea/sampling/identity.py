@@ -24,6 +24,7 @@ from coarea.target.density import Density, join
 type Picks = tuple[np.ndarray, np.ndarray]
 """The chains and the places of some draws."""
 
+# A record holds results under their names, so renaming one needs a migration.
 POINTS, COORDINATES = "the parameters", "the coordinates"
 DENSITY, ESTIMATES, RESIDUALS = "the log density", "the estimate of a prior", "a constraint"
 
@@ -38,8 +39,10 @@ _SOLVER_FACTOR, _ESTIMATE_ERROR = 1e3, 0.1
 class Identity:
     """What a model computes at points, which are rows of the values of all its parameters."""
 
-    def __init__(self, model: Problem, settled: Problem, draws: Draws, init: np.ndarray | None) -> None:
-        """`model` is as the user gave it, and `settled` has the estimates that it is sampled with."""
+    def __init__(
+        self, model: Problem, settled: Problem, draws: Draws, init: np.ndarray | None
+    ) -> None:
+        """`model` is as the user gave it; `settled` has the estimates that are sampled with."""
         self.model, self.settled, self.draws, self.init = model, settled, draws, init
         self.declared = declared(model.program)
         self._width = 2 * self.declared.size + 2 * sum(c.size for c in model.constraints)

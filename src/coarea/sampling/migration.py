@@ -5,9 +5,10 @@ in the form that was sampled.
 """
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -79,85 +80,85 @@ def difference(
         if found := _compared(identity, stored, results, errors):
             return found
 
-    is_confirmed = False
-    if form := _Form.of(identity, header["plan"]):
-        if picks and form.is_plain:
-            evaluate, rows, stored = (
-                form.at_points,
-                identity.points(picks),
-                _stored(identity, picks),
-            )
-        else:
-            evaluate, (rows, stored) = form.at_positions, _visits(identity, snapshots, done)
+    is_confirmed, form = False, None
+    with suppress(CoareaError), one_blas_thread():
+        options = Options(normals="penalty", init=identity.init, search=False, allow_improper=True)
+        plan = make_plan(identity.settled, np.random.SeedSequence(0), options)
+        form = _Form(identity, plan.reduction, header["plan"])
+    if form and not (form.fits or form.may_have_changed):
+        return "the number of equations"
+    if form and (evidence := form.evidence(picks, snapshots, done)):
+        evaluate, rows, stored = evidence
         results, errors = with_errors(evaluate, rows)
         errors[DENSITY] += 2 * results[_SLOPE] * np.nan_to_num(stored[RESIDUALS], nan=1e-9)
         errors[DENSITY] += 1e-12 * results[_SATURATION]
         if found := _compared(identity, stored, results, errors):
             return found
         is_sharp = (errors[DENSITY] < _VAGUE) & np.isfinite(stored[DENSITY])
-        is_confirmed = is_sharp.sum() > 1 and not _has_estimate(identity)
+        is_confirmed = bool(is_sharp.sum() > 1) and not _has_estimate(identity)
     if not is_confirmed and (done >= draws.thin).any():
         header["warnings"].append(_UNCONFIRMED)
     return None
 
 
-class _Form(NamedTuple):
-    """A model as the sampler of format 1 saw it."""
+class _Form:
+    """A model as the sampler of format 1 saw it, under the plan that was stored."""
 
-    identity: Identity
-    reduction: Reduction
-    evaluate: Rowwise
+    def __init__(self, identity: Identity, reduction: Reduction, plan: dict[str, Any]) -> None:
+        self._identity, self._reduction, self._plan = identity, reduction, plan
+        program, target = reduction.model.program, reduction.target
 
-    @classmethod
-    def of(cls, identity: Identity, plan: dict[str, Any]) -> "_Form | None":
-        """None if the model is not reduced as it was then."""
-        model = identity.model
-        options = Options(normals="penalty", init=identity.init, search=False, allow_improper=True)
-        with suppress(CoareaError), one_blas_thread():
-            reduction = make_plan(identity.settled, np.random.SeedSequence(0), options).reduction
-            program, target = reduction.model.program, reduction.target
+        def is_lifted(name: str) -> bool:
+            return f", {name}, " in f", {plan['lifted']}, "
 
-            def is_lifted(name: str) -> bool:
-                return f", {name}, " in f", {plan['lifted']}, "
-
-            def labels(names: Any) -> list[str]:
-                return [x for x in names if is_lifted(program.sources.get(x, x))]
-
-            normals = program.run.select(
-                lambda run: {x: run.normals[x] for x in labels(run.normals)}
-            )
-            lifted = tuple(c for c in target.density.constraints if c.is_soft and is_lifted(c.name))
-            rows = sum(c.size for c in lifted) + sum(x.size for x, _ in normals.types.values())
-            size = _old_layout(reduction.model).size
-            has_equations = bool(rows or target.rigid.rank)
-            if size + rows != plan["size"] or has_equations != (plan["solver"] != "none"):
-                return None
-            angles = dict.fromkeys(_angles(reduction.model))
-            recording = identity.draws.recording(program)
-            context = target.unlifted(), recording, model.constraints, lifted, normals, angles
-            evaluate = Rowwise(_evaluate, context, program.layout.size, size, 16, in_turn=True)
-            return cls(identity, reduction, evaluate)
-        return None
+        terms = [x for x in program.run.types.normals if is_lifted(program.sources.get(x, x))]
+        normals = program.run.select(lambda run: {x: run.normals[x] for x in terms})
+        lifted = tuple(c for c in target.density.constraints if c.is_soft and is_lifted(c.name))
+        rows = sum(c.size for c in lifted) + sum(gap.size for gap, _ in normals.types.values())
+        size, has_equations = _old_layout(reduction.model).size + rows, rows + target.rigid.rank > 0
+        self.fits = size == plan["size"] and has_equations == (plan["solver"] != "none")
+        """Whether the stored positions have the coordinates that are expected."""
+        recording, angles = identity.draws.recording(program), _angles(reduction.model)
+        constraints = identity.model.constraints
+        context = target.unlifted(), recording, constraints, lifted, normals, dict.fromkeys(angles)
+        self._evaluate = Rowwise(_evaluate, context, program.layout.size, size, 16, in_turn=True)
 
     @property
-    def is_plain(self) -> bool:
+    def may_have_changed(self) -> bool:
+        """Whether the same model could have had other coordinates, or other names for its terms."""
+        constraints = self._identity.model.constraints
+        is_solved = self._reduction.target.solved or self._plan["solver"] == "none"
+        by_choice = constraints and is_solved and not any(c.keep for c in constraints)
+        return bool(by_choice or self._plan["lifted"])
+
+    def evidence(
+        self, picks: Picks | None, snapshots: list[Snapshot], done: np.ndarray
+    ) -> tuple[Callable[[np.ndarray], Arrays], np.ndarray, Arrays] | None:
+        """A function, some rows, and what the run stored of its results there."""
+        identity = self._identity
+        if picks and self._is_plain and (self.fits or self._plan["lifted"]):
+            return self._at_points, identity.points(picks), _stored(identity, picks)
+        return (self._at_positions, *_visits(identity, snapshots, done)) if self.fits else None
+
+    @property
+    def _is_plain(self) -> bool:
         """Whether the parameters' values give the coordinates."""
-        model, layout = self.identity.model, self.reduction.model.program.layout
+        model, layout = self._identity.model, self._reduction.model.program.layout
         has_radius = any(x.radial and x.name not in _angles(model) for x in layout)
-        return layout == model.program.layout and not (self.reduction.target.solved or has_radius)
+        return layout == model.program.layout and not (self._reduction.target.solved or has_radius)
 
-    def at_points(self, points: np.ndarray) -> Arrays:
-        coordinates = self.identity.of(points)[COORDINATES]
-        return self.evaluate(np.nan_to_num(coordinates)) | {COORDINATES: coordinates}
+    def _at_points(self, points: np.ndarray) -> Arrays:
+        coordinates = self._identity.of(points)[COORDINATES]
+        return self._evaluate(np.nan_to_num(coordinates)) | {COORDINATES: coordinates}
 
-    def at_positions(self, positions: np.ndarray) -> Arrays:
-        model = self.reduction.model
+    def _at_positions(self, positions: np.ndarray) -> Arrays:
+        model = self._reduction.model
         parts = {x: positions[:, where] for x, where in _old_layout(model).slices.items()}
         for name in _angles(model):
             angles = np.pi * (2 * expit(parts[name]) - 1)
             parts[name] = np.stack([np.cos(angles), np.sin(angles)], -1).reshape(len(angles), -1)
         coordinates = np.hstack(list(parts.values()))
-        return self.evaluate(coordinates) | {COORDINATES: coordinates}
+        return self._evaluate(coordinates) | {COORDINATES: coordinates}
 
 
 def _evaluate(context: Any, coordinates: Array) -> Values:
