@@ -30,6 +30,7 @@ def everything(a):
 
 @settings(max_examples=3)
 @given(st.sampled_from([(301,), (3, 47), (1, 2, 100)]), st.sampled_from([9, 30]))
+@pytest.mark.slow
 def test_loops_give_what_the_batch_would(batch, size):
     noise = np.random.default_rng(0).standard_normal((*batch, size, size))
     matrices = noise @ noise.mT + np.eye(size)
