@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from coarea import xla
 from coarea.compilation import QUICK, jit, on_cpu
 from coarea.errors import ModelError
 from coarea.frontends.stan.reference import Reference
@@ -65,7 +66,7 @@ class Comparison:
 
         self._run = on_cpu(program.run.select(lambda x: x._replace(normals={}, subjects={})))
         examples = on_cpu((np.zeros(layout.size), np.zeros(reference.size)))
-        self._executable = jit(evaluate).lower(self._run, *examples).compile(_QUICK)
+        self._executable = xla.build(jit(evaluate).lower(self._run, *examples), _QUICK)
 
     def _at(self, point: np.ndarray) -> _Both:
         theirs = self._executable(self._run, point, np.zeros(self._reference.size))[0]
