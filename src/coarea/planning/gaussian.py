@@ -93,7 +93,7 @@ def _fit(
     scale, last_step = start.scale * np.ones_like(centres), np.zeros_like(centres)
     widest = _widest(probe)
     reach, flat = scale.copy(), np.ones(probe.size, bool)
-    streak = np.zeros_like(scale)
+    streak, earlier = np.zeros_like(scale), centres
     for iteration in range(_MAX_ITERATIONS):
         offsets = scale * rng.standard_normal((_PAIRS, *centres.shape))
         points = np.stack([centres + offsets, centres - offsets])
@@ -129,9 +129,13 @@ def _fit(
         settled = (np.abs(np.log(growth)) < 0.7) & (np.abs(newton) < 2 * scale) & ~cramped
         if settled.mean(axis=0).min() >= 0.5 and settled.mean() >= 0.9:
             break
-        is_travelling = ((np.abs(newton) > 30 * scale) | (streak > 1)) & (scale < widest)
-        if is_gone.mean(axis=0).max() >= 0.5 or (
-            iteration >= _ITERATIONS and is_travelling.mean(axis=0).max() < 0.5
+        if iteration % 10 == 0:
+            # A log or a logit soon arrives anywhere, unless it is sliding down a funnel's neck.
+            is_sliding = (np.abs(centres - earlier) * probe.density.layout.bounded > 1).any(axis=1)
+            is_far = ((np.abs(newton) > 30 * scale) | (streak > 1)) & (scale < widest)
+            is_travelling, earlier = (is_far & ~is_sliding[:, None]).mean(axis=0) >= 0.5, centres
+        if is_gone.mean(axis=0).max() >= 0.5 or not (
+            iteration < _ITERATIONS or is_travelling.any()
         ):
             break
     # Those that follow a runaway may seem settled, and are on their way too.

@@ -178,20 +178,22 @@ class Propriety:
             if not (np.abs(gaps) <= 1e-9 * row_norms(jacobians) + rounding).all():
                 return False
             log_mass -= half_log_dets(jacobians, self._rank)
-        if not (_is_level_or_rising(log_mass, depths) and self._is_resolved(path[0], index)):
+        if not (
+            _is_level_or_rising(log_mass, depths) and self._is_resolved(path[0], index, widths[0])
+        ):
             return False
         if self._surface_term is None:
             return True
         return _is_level_or_rising(log_mass + self._surface_term(path), depths)
 
-    def _is_resolved(self, point: np.ndarray, index: int) -> bool:
+    def _is_resolved(self, point: np.ndarray, index: int, widths: np.ndarray) -> bool:
         """Whether the density there is the model's, and not what is left of a cancellation.
 
         That would jump when the other coordinates change in their last digits.
         """
-        shares = 1e-13 * np.outer(np.arange(8), np.cos(np.arange(len(point))))
-        shares[:, index] = 0
-        heights = self._probe.log_density(point * (1 + shares))[0]
+        sizes = np.minimum(1e-13 * np.abs(point), 1e-6 * widths) * (np.arange(len(point)) != index)
+        nudges = np.outer(np.arange(8), sizes * np.cos(np.arange(len(point))))
+        heights = self._probe.log_density(point + nudges)[0]
         return bool(np.ptp(heights) < 1e-2)
 
     def _along_ridges(self) -> Iterator[Witness]:

@@ -34,7 +34,7 @@ def ridges(starts: Starts) -> np.ndarray:
     landscape, rng = starts.landscape, np.random.default_rng(0)
     probe, layout = landscape.probe, landscape.density.layout
     # Bounded coordinates are held, since the line of non-centred effects turns with their scale.
-    widths = landscape.gaussian.scale
+    widths = _widths(starts)
     gaussian = landscape.gaussian._replace(
         centres=starts.points[:1], scale=widths * ~layout.bounded
     )
@@ -58,9 +58,14 @@ def ridges(starts: Starts) -> np.ndarray:
     return directions.T[[is_level(x) for x in directions.T]]
 
 
+def _widths(starts: Starts) -> np.ndarray:
+    """The Gaussian's, unless it has shrunk into a funnel, where every line would seem level."""
+    return np.maximum(starts.landscape.gaussian.scale, starts.points[:8].std(axis=0) / 100)
+
+
 def _candidates(starts: Starts) -> np.ndarray:
     """Directions among the unbounded coordinates, each about one width long."""
-    layout, scale = starts.landscape.density.layout, starts.landscape.gaussian.scale
+    layout, scale = starts.landscape.density.layout, _widths(starts)
     blocks = []
     for parameter, where in zip(layout, layout.slices.values(), strict=True):
         widths = scale[where]
