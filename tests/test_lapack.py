@@ -30,6 +30,7 @@ def everything(a):
 
 @settings(max_examples=3)
 @given(st.sampled_from([(301,), (3, 47), (1, 2, 100)]), st.sampled_from([9, 30]))
+@pytest.mark.slow
 def test_loops_give_what_the_batch_would(batch, size):
     noise = np.random.default_rng(0).standard_normal((*batch, size, size))
     matrices = noise @ noise.mT + np.eye(size)
@@ -61,6 +62,7 @@ def test_batches_side_by_side_do_not_hang(compile_):
         np.testing.assert_allclose(np.array(run(stacks)) ** 2, stacks)
 
 
+@pytest.mark.slow
 def test_a_covariance_that_depends_on_a_parameter_does_not_hang():
     """Conditioning on the sum weights s by 1 / s, which moves the mean of log s by -0.3²."""
     correlation = 0.7 ** abs(np.subtract.outer(np.arange(8), np.arange(8)))

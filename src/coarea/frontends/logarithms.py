@@ -20,6 +20,7 @@ from jax.scipy.special import xlogy
 
 from coarea.frontends import distances as rules
 from coarea.frontends.distances import Distance, Marked, constant
+from coarea.model.freezing import apply
 from coarea.model.linearity import MOVES
 from coarea.model.traced import Traced
 
@@ -220,10 +221,7 @@ def _name(equation: JaxprEqn) -> str:
 
 
 def _bind(equation: JaxprEqn, operands: list[Marked]) -> list[Any]:
-    primitive, arrays = equation.primitive, [x.array for x in operands]
-    with equation.ctx.manager:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+    return apply(equation, *(x.array for x in operands))
 
 
 def _literal(x: Any) -> Marked:

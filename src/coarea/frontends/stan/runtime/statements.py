@@ -241,8 +241,8 @@ class Machine(Evaluator):
         if items.axes == "rc":
             items = self.call("to_vector", [container], lanes)
         # No Stan name has a space in it.
-        item = Tree("indexed", [Tree("variable", ["all items"]), Tree("variable", ["item number"])])
-        children: list[Any] = [str(name), item, body]
+        names: list[Any] = [Tree("variable", [x]) for x in ("all items", "item number")]
+        children: list[Any] = [str(name), Tree("indexed", names), body]
         binding = Tree("item", children, body.meta)
         with self.scoped():
             self.define("all items", items, lanes, self.saw_data)
