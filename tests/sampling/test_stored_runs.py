@@ -207,8 +207,6 @@ def test_format_1_opens_whole_and_refuses_other_data(tmp_path, name):
     assert_refused(build(2.0), folder, **options)
     trace = coarea.sample(build(1.0), **options, checkpoint=folder)
     assert trace.posterior.sizes["draw"] == options["draws"] // options.get("thin", 1)
-    if stop:
-        assert_mean(trace.posterior["share"], 1 / 3, 0.4)
     if name != "warming":
         with np.load(folder / "posterior.npz") as before:
             for variable, x in before.items():
@@ -217,6 +215,8 @@ def test_format_1_opens_whole_and_refuses_other_data(tmp_path, name):
 
     longer = coarea.sample(build(1.0), **options | {"draws": 3030}, checkpoint=folder)
     assert_same(head(longer, trace.posterior.sizes["draw"]), trace)
+    if stop:
+        assert_mean(longer.posterior["share"], 1 / 3, 0.4)
     assert_refused(build(2.0), folder, **options)
 
 
