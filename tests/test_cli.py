@@ -117,7 +117,7 @@ def test_both_sides_and_the_scale_are_stan_expressions():
         ("(x + y) = (x)", "0", [5], [0]),
     ):
         model = constrain(translation.blocks, translation.model, equation, scale, "conditional")
-        assert np.allclose(model.constraints[0].gap(values), gaps)
+        assert np.allclose(model.constraints[0].residual(values), gaps)
         assert np.allclose(model.constraints[0].scale_at(values), scales)
 
 

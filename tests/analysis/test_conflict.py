@@ -119,7 +119,7 @@ def test_the_p_value_is_uniform_under_the_prior():
         predictive = Predictive(normal(x=2).constrain(skewed, scale=0.3), np.random.SeedSequence(1))
         sample = predictive.draw(predictive.given)
         values = [skewed({"x": x}) + 0.3 * rng.normal(size=2) for x in rng.normal(size=(150, 2))]
-        shifted = (sample._replace(gaps=sample.gaps - value) for value in values)
+        shifted = (sample._replace(residuals=sample.residuals - value) for value in values)
         p_values = np.exp([log_p_value(predictive, x, both, True) for x in shifted])
     assert stats.kstest(p_values, "uniform").pvalue > 0.01
 

@@ -58,7 +58,9 @@ def test_an_observation_becomes_the_constraint(way):
     model = WAYS[way]()
     density, point = Density.of(model), np.array([0.5, 3.0])
     assert model.summary.endswith("z (rigid, conditional)")
-    height, residuals = jax.jit(lambda x: (density.log_unconstrained(x), density.gaps(x)))(point)
+    height, residuals = jax.jit(lambda x: (density.log_unconstrained(x), density.residuals(x)))(
+        point
+    )
     assert height == pytest.approx(stats.norm.logpdf(point).sum())
     np.testing.assert_allclose(residuals, [-0.5])
 

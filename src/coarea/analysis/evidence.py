@@ -24,7 +24,7 @@ _LEAST_SLACK = 1e-8
 class Ladder:
     def __init__(self, predictive: Predictive, reference: Sample) -> None:
         self._predictive, self._rows = predictive, predictive.tested
-        low, high = np.quantile(reference.gaps, [0.16, 0.84], axis=0)
+        low, high = np.quantile(reference.residuals, [0.16, 0.84], axis=0)
         self._spreads = np.where(high > low, (high - low) / 2, predictive.sizes)
         self._has_rigid = bool(self._rows[predictive.landscape.rigid].any())
         self._samples, self._slacks, self._logs = [reference], [np.inf], [0.0]
@@ -42,7 +42,7 @@ class Ladder:
         pooled = Sample(*map(np.vstack, zip(*self._samples, strict=True)))
         rungs = zip(self._slacks, self._logs, strict=True)
         weights = -logsumexp([self._log_kernel(pooled, x) - log for x, log in rungs], axis=0)
-        scores = (pooled.gaps / pooled.scales)[:, self._rows].ravel()
+        scores = (pooled.residuals / pooled.scales)[:, self._rows].ravel()
         tails = np.array([logsumexp(weights + log_ndtr(side * scores)) for side in (-1, 1)])
         return float(np.log(2) + tails.min() - logsumexp(tails))
 
@@ -88,7 +88,7 @@ class Ladder:
 
     def _next_slack(self) -> float:
         sample, last = self._samples[-1], self._slacks[-1]
-        stride = -(-len(sample.gaps) // 2000)
+        stride = -(-len(sample.residuals) // 2000)
         sample = Sample(*(x[::stride] for x in sample))
         before = self._log_kernel(sample, last)
 
@@ -107,9 +107,9 @@ class Ladder:
     def _log_kernel(self, sample: Sample, slack: float) -> np.ndarray:
         """What a rung adds to the log density of the reference."""
         if slack == np.inf:
-            return np.zeros(len(sample.gaps))
+            return np.zeros(len(sample.residuals))
         scales = np.hypot(sample.scales, slack * self._spreads)
-        noise, total = sample.gaps / scales, -np.log(scales[:, self._rows]).sum(axis=1)
+        noise, total = sample.residuals / scales, -np.log(scales[:, self._rows]).sum(axis=1)
         for constraint in self._predictive.model.constraints:
             rows = self._predictive.rows_of(constraint)
             own = noise[:, rows[self._rows[rows]]]

@@ -187,8 +187,8 @@ def _by_area(
 def _place(model: Problem, constraint: Constraint, axes: Axes) -> Traced:
     """The quantity as a point of the grid, which may cover any turn of an angle."""
     middle = np.array([x[[0, -1]].mean() for x in axes])
-    gap = replace(constraint, value=middle).gap
-    return trace(lambda p: gap(p) + middle, model.program.values.types, constraint.name)
+    residual = replace(constraint, value=middle).residual
+    return trace(lambda p: residual(p) + middle, model.program.values.types, constraint.name)
 
 
 def _plain_draws(model: Problem, place: Traced, seed: np.random.SeedSequence) -> np.ndarray | None:

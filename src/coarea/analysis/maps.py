@@ -153,7 +153,7 @@ class Maps:
             {x: program.values.types[x] for x in program.parameters},
             "the model",
         )
-        self._between = Rowwise(_gaps_between, (self._density, inverse), 2 * size, size)
+        self._between = Rowwise(_residuals_between, (self._density, inverse), 2 * size, size)
         self._maps = [self._measure(c) for c in self._model.constraints]
         if any(one.is_statement or one.is_injective for one in self._maps):
             for change in Changes(program, self._probe, self._scattered).find(
@@ -206,10 +206,10 @@ class Maps:
     def _is_linear(self, rows: np.ndarray) -> bool:
         """Whether the quantity at a mean of two points is the mean of its values at them."""
         points = self._scattered
-        gaps = self._probe.rows(points)[0][:, rows]
+        residuals = self._probe.rows(points)[0][:, rows]
         between, is_mean = self._between(np.hstack([points, np.roll(points, 1, axis=0)]))
-        ends = np.stack([gaps, np.roll(gaps, 1, axis=0)])
-        magnitude = np.abs(ends).sum(axis=0) + np.median(np.abs(gaps), axis=0)
+        ends = np.stack([residuals, np.roll(residuals, 1, axis=0)])
+        magnitude = np.abs(ends).sum(axis=0) + np.median(np.abs(residuals), axis=0)
         offsets = np.concatenate([np.abs(c.value) for c in self._model.constraints])[rows]
         agrees = np.abs(between[:, rows] - ends.mean(axis=0)) <= 1e-9 * magnitude + 1e-13 * offsets
         return bool(is_mean.any() and agrees[is_mean].all())
@@ -217,17 +217,17 @@ class Maps:
     def _is_injective(self, rows: np.ndarray, involved: np.ndarray) -> bool:
         """Whether the determinant keeps its sign, and every search for a value finds one point."""
         points, linearise = self._scattered, self._probe.linearise(rows)
-        gaps, jacobians = linearise(points)
+        residuals, jacobians = linearise(points)
         signs = np.linalg.slogdet(jacobians[:, :, involved])[0]
         # The other inputs are held, so their values may decide the sign.
         is_partial = jacobians[:, :, ~involved].any()
         if not signs.any() or (signs.min() < 0 < signs.max() and not is_partial):
             return False
-        for point, level in zip(points[:3], gaps[:3], strict=True):
+        for point, level in zip(points[:3], residuals[:3], strict=True):
 
             def shifted(x: np.ndarray, level: np.ndarray = level) -> tuple[np.ndarray, np.ndarray]:
-                gaps, jacobians = linearise(x)
-                return gaps - level, jacobians * involved
+                residuals, jacobians = linearise(x)
+                return residuals - level, jacobians * involved
 
             found = descend(shifted, np.where(involved, points, point), self._scale)
             distances = np.abs(found.points[found.feasible] - point) / self._scale
@@ -240,12 +240,12 @@ def _half_log_gram(context: tuple[Surface, Density], point: Array) -> Array:
     return context[0].half_log_gram(context[1], point)
 
 
-def _gaps_between(context: tuple[Density, Traced], pair: Array) -> tuple[Array, Array]:
-    """The gaps halfway between two points' declared parameters, and whether those are valid."""
+def _residuals_between(context: tuple[Density, Traced], pair: Array) -> tuple[Array, Array]:
+    """The residuals halfway between two points' parameters, and whether those are valid."""
     density, unconstrain = context
     first, second = (density.values(point) for point in pair.reshape(2, -1))
     middle = {p.name: (first[p.name] + second[p.name]) / 2 for p in density.layout}
     point = density.layout.ravel(unconstrain(middle))
     again = density.values(point)
     is_mean = jnp.array([jnp.allclose(again[x], middle[x], rtol=1e-11, atol=0) for x in middle])
-    return density.gaps(point), is_mean.all()
+    return density.residuals(point), is_mean.all()

@@ -29,7 +29,7 @@ _MAX_ENTRIES, _MAX_SEARCHED = 2_000_000, 2500
 
 
 class Sample(NamedTuple):
-    gaps: np.ndarray
+    residuals: np.ndarray
     scales: np.ndarray
     """As the user gave them: zero if rigid."""
     points: np.ndarray
@@ -89,9 +89,9 @@ class Predictive:
             constraints = tuple(filter(None, (self._widened(c, slack) for c in model.constraints)))
 
         def recorded(free: Values, values: Values) -> jax.Array:
-            gaps = [c.gap(values) for c in model.constraints]
+            residuals = [c.residual(values) for c in model.constraints]
             scales = [c.scale_at(values) for c in model.constraints]
-            return join([*gaps, *scales, model.program.layout.ravel(free)])
+            return join([*residuals, *scales, model.program.layout.ravel(free)])
 
         size = model.program.layout.size
         method = shared_method(m, size)

@@ -172,9 +172,9 @@ def _unlabelled(variable: Any, program: Program, name: str) -> np.ndarray:
 def _check_level_sets(old: Reduction, new: Reduction, draws: np.ndarray) -> None:
     def unmet(reduction: Reduction, points: np.ndarray) -> str | None:
         landscape = reduction.starts.landscape
-        gaps, jacobians = landscape.probe.linearise(landscape.rigid)(points)
+        residuals, jacobians = landscape.probe.linearise(landscape.rigid)(points)
         sizes = np.median(row_norms(jacobians * reduction.starts.scale), axis=0)
-        rows = landscape.rigid[~(np.abs(gaps) <= 1e-3 * sizes).all(axis=0)]
+        rows = landscape.rigid[~(np.abs(residuals) <= 1e-3 * sizes).all(axis=0)]
         return landscape.density.row_label(rows[0]) if len(rows) else None
 
     if name := unmet(old, draws[:: -(-len(draws) // 64)]):

@@ -19,8 +19,8 @@ _FITTED = 2000
 
 def log_p_value(predictive: Predictive, sample: Sample, rows: np.ndarray, is_free: bool) -> float:
     """For these rows. `is_free` says that no row constrained the sample."""
-    noise = predictive.noise(len(sample.gaps))
-    replicates = (sample.gaps - sample.scales * noise)[:, rows]
+    noise = predictive.noise(len(sample.residuals))
+    replicates = (sample.residuals - sample.scales * noise)[:, rows]
     # Less their values, so the observed one is zero. It comes first.
     values = np.vstack([np.zeros(rows.sum()), replicates])
     scores = np.stack([_scores(x) for x in values.T], axis=1)

@@ -43,7 +43,7 @@ def refuse_other_chains(output: Path, chains: int) -> None:
 
 
 def write(
-    trace: "DataTree", files: list[Path], program: str, warmup: int, max_treedepth: int
+    trace: "DataTree", files: list[Path], program: str, warmup: int, max_treedepth: int = 10
 ) -> None:
 
     stats = trace["sample_stats"]

@@ -47,8 +47,8 @@ def from_pymc(model: Any) -> Model:
         angles = {name: circle(free[name]) for name in circular}
         parts = forward(*((free | angles)[name] for name in names))
         normals = {
-            name: tuple(jnp.broadcast_arrays(gap, parts["scales"][name].astype(float)))
-            for name, gap in parts.get("gaps", {}).items()
+            name: tuple(jnp.broadcast_arrays(residual, parts["scales"][name].astype(float)))
+            for name, residual in parts.get("residuals", {}).items()
         }
         jacobians = {name: jnp.zeros(()) for name in names} | parts.get("jacobians", {})
         jacobians |= {x: circle.log_abs_det_jacobian(free[x], angles[x]) for x in circular}
@@ -196,7 +196,7 @@ def _parts(model: Any, equations: dict[Any, Any], transforms: dict[Any, Any]) ->
         yield ("subjects", variable.name), data
         if isinstance(node.op, pymc.Normal):
             mean, scale = node.op.dist_params(node)
-            yield ("gaps", variable.name), mean - data
+            yield ("residuals", variable.name), mean - data
             yield ("scales", variable.name), scale
 
 

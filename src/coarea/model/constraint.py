@@ -81,9 +81,11 @@ class Constraint:
     def label(self, row: int | np.integer) -> str:
         return element_label(self.name, self.shape, self.elements[row])
 
-    def gap(self, values: Values) -> Array:
-        gap = self._rows(self.quantity(values)) - self.value
-        return gap - self.period * jnp.round(gap / self.period) if self.period else gap
+    def residual(self, values: Values) -> Array:
+        residual = self._rows(self.quantity(values)) - self.value
+        return (
+            residual - self.period * jnp.round(residual / self.period) if self.period else residual
+        )
 
     def scale_at(self, values: Values) -> Array:
         if isinstance(self.scale, Traced):

@@ -29,7 +29,7 @@ class Evaluation(NamedTuple):
     log_jacobians: Values
     """Of each parameter's bijector."""
     normals: dict[str, tuple[Array, Array]] = {}  # noqa: RUF012
-    """The gap and the scale, of one shape, of each term that is a normal log density."""
+    """The residual and the scale, of one shape, of each term that is a normal log density."""
 
 
 class Parameter(NamedTuple):

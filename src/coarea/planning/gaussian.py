@@ -190,10 +190,10 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, gaussian: Gauss
     centred = np.where(flat, 0.0, gaussian.centres)
     if np.isfinite(probe.log_density(centred)[0]).all():
         gaussian = gaussian._replace(centres=centred)
-    gaps, _, scales = probe.rows(
+    residuals, _, scales = probe.rows(
         gaussian._replace(scale=gaussian.scale * ~flat).draw(rng, count, 1.0)
     )
-    reference = np.nan_to_num(np.median(np.abs(gaps) + np.abs(scales), axis=0), posinf=0.0)
+    reference = np.nan_to_num(np.median(np.abs(residuals) + np.abs(scales), axis=0), posinf=0.0)
     reference = np.where(reference > 0, reference, np.inf)
     scale = np.where(flat, 1.0, gaussian.scale)
     for _ in range(30):

@@ -177,7 +177,7 @@ class GaussianBlock:
         def residual(w: Array) -> Array:
             point = coordinates.at[inside].set(block(w))
             noise = density.scales(point)[soft] * w[len(inside) :]
-            return self._rows.take(density.gaps(point).at[soft].add(-noise))
+            return self._rows.take(density.residuals(point).at[soft].add(-noise))
 
         at_mean, rows = linearise(residual, jnp.zeros_like(w))
         frame = factor(rows)
@@ -268,9 +268,9 @@ class GaussianBlock:
         if rows.redundancy is not None or not slopes[:, rigid].any(axis=2).all():
             raise self._refusal("some of its rows restrict the kept parameters themselves")
         if len(rows.kept) < len(rigid):
-            gaps = self._probe.rows(self._points[:1])[0][0, rigid]
-            misses = gaps - slopes[0, rigid] @ np.linalg.lstsq(slopes[0, rigid], gaps)[0]
-            if np.abs(misses).max() > 1e-8 * np.abs(gaps).max():
+            residuals = self._probe.rows(self._points[:1])[0][0, rigid]
+            misses = residuals - slopes[0, rigid] @ np.linalg.lstsq(slopes[0, rigid], residuals)[0]
+            if np.abs(misses).max() > 1e-8 * np.abs(residuals).max():
                 worst = self._density.row_label(rigid[np.argmax(np.abs(misses))])
                 raise InfeasibleError(
                     f"The rows of {worst!r} contradict each other: the smallest residual is "

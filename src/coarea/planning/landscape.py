@@ -69,8 +69,10 @@ class Landscape:
         rows = np.setdiff1d(self.soft, ignored)
         log_density = self.probe.log_density(points)[0]
         if len(rows):
-            gaps, scales = (x[:, rows] for x in self.probe.rows(points)[::2])
-            log_density = log_density + log_standard_normal(gaps / scales) - np.log(scales).sum(1)
+            residuals, scales = (x[:, rows] for x in self.probe.rows(points)[::2])
+            log_density = (
+                log_density + log_standard_normal(residuals / scales) - np.log(scales).sum(1)
+            )
         return np.where(np.isnan(log_density), -np.inf, log_density)
 
     def scatter(
@@ -141,9 +143,9 @@ class Landscape:
         return (scale**-2 + np.median(precision, axis=0)) ** -0.5
 
     def _has_density(self, points: np.ndarray) -> np.ndarray:
-        gaps, jacobians, scales = self.probe.rows(points)
+        residuals, jacobians, scales = self.probe.rows(points)
         return (
             np.isfinite(self.probe.log_density(points)[0])
-            & are_defined(gaps, jacobians, scales)
+            & are_defined(residuals, jacobians, scales)
             & (scales[:, self.soft] > 0).all(axis=1)
         )

@@ -137,13 +137,13 @@ def _bend(starts: Starts, constraint: Constraint, rows: np.ndarray) -> float:
     good = np.flatnonzero(misfits <= 2 * misfits.min() + np.linalg.norm(scales, axis=1).min())
     good = np.resize(good, landscape.probe.affordable(32, 4))
     points, scales = points[good], scales[good]
-    gaps, jacobians = linearise(points)
+    residuals, jacobians = linearise(points)
     slopes = np.asarray(jacobians) * starts.scale / scales[..., None]
     _, values, axes = np.linalg.svd(np.nan_to_num(slopes, posinf=0, neginf=0), full_matrices=False)
     noise = landscape.rng.standard_normal(values.shape) / np.hypot(1, values)
     offsets = (noise[:, None] @ axes)[:, 0] * starts.scale
     ahead, behind = (linearise(points + sign * offsets)[0] for sign in (1, -1))
-    bends = np.linalg.norm(((ahead + behind) / 2 - gaps) / scales, axis=1)
+    bends = np.linalg.norm(((ahead + behind) / 2 - residuals) / scales, axis=1)
     return float(np.median(np.nan_to_num(bends, nan=np.inf)))
 
 
@@ -154,9 +154,9 @@ def _modes(
     centre = np.median(starts.landscape.gaussian.centres, axis=0)
 
     def with_prior(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        gaps, jacobians = linearise(points)
+        residuals, jacobians = linearise(points)
         identity = np.tile(np.eye(len(centre)), (len(points), 1, 1))
-        return np.hstack([gaps, points - centre]), np.hstack([np.asarray(jacobians), identity])
+        return np.hstack([residuals, points - centre]), np.hstack([np.asarray(jacobians), identity])
 
     sizes = np.append(scales, starts.scale)
     return descend(with_prior, points, starts.scale, 40, sizes=sizes).points

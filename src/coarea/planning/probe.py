@@ -43,10 +43,12 @@ class Probe:
 
     @cached_property
     def pattern(self) -> csr_array | None:
-        """Which coordinates each row's gap or scale can depend on; None if it may be all."""
+        """Which coordinates each row's residual or scale can depend on; None if it may be all."""
         if min(self.n_rows, self.size) < _FEW:
             return None
-        return sparsity(self.density.traced(lambda density, x: density.gaps(x) + density.scales(x)))
+        return sparsity(
+            self.density.traced(lambda density, x: density.residuals(x) + density.scales(x))
+        )
 
     @property
     def has_sparse_pattern(self) -> bool:
@@ -64,24 +66,24 @@ class Probe:
         return np.where(usable, values, -np.inf), gradients
 
     def rows(self, points: np.ndarray) -> tuple[np.ndarray, Jacobians, np.ndarray]:
-        """The gap, the Jacobian and the scale of all constraint rows."""
+        """The residual, the Jacobian and the scale of all constraint rows."""
         if self._rows is None:
             nothing = np.zeros((len(points), 0))
             return nothing, np.zeros((len(points), 0, self.size)), nothing
-        gaps, jacobians, scales = self._rows(points)
+        residuals, jacobians, scales = self._rows(points)
         if self.is_sparse:
             jacobians = SparseJacobians(jacobians[:, self._places], self.pattern)
-        return gaps, jacobians, scales
+        return residuals, jacobians, scales
 
     def linearise(self, rows: np.ndarray) -> Linearise:
         def chosen(points: np.ndarray) -> tuple[np.ndarray, Jacobians]:
             if not len(rows):
                 return np.zeros((len(points), 0)), np.zeros((len(points), 0, self.size))
-            gaps, jacobians, _ = self.rows(points)
+            residuals, jacobians, _ = self.rows(points)
             return (
-                (gaps, jacobians)
+                (residuals, jacobians)
                 if len(rows) == self.n_rows
-                else (gaps[:, rows], jacobians[:, rows])
+                else (residuals[:, rows], jacobians[:, rows])
             )
 
         return chosen
@@ -99,9 +101,9 @@ class Probe:
         )
 
 
-def are_defined(gaps: np.ndarray, jacobians: Jacobians, scales: np.ndarray) -> np.ndarray:
+def are_defined(residuals: np.ndarray, jacobians: Jacobians, scales: np.ndarray) -> np.ndarray:
     """At which points all that `Probe.rows` gave is finite."""
-    return np.isfinite(gaps + jacobians.sum(axis=2) + scales).all(axis=1)
+    return np.isfinite(residuals + jacobians.sum(axis=2) + scales).all(axis=1)
 
 
 def _batch(density: Density) -> int:
@@ -116,6 +118,6 @@ def _log_density(density: Density, point: Array) -> tuple[Array, Array]:
 def _rows(context: tuple[Density, Colouring | None], point: Array) -> tuple[Array, Array, Array]:
     density, colouring = context
     if colouring is None:
-        return *linearise(density.gaps, point), density.scales(point)
-    gaps, compressed = colouring.linearise(density.gaps, point)
-    return gaps, jnp.append(*compressed), density.scales(point)
+        return *linearise(density.residuals, point), density.scales(point)
+    residuals, compressed = colouring.linearise(density.residuals, point)
+    return residuals, jnp.append(*compressed), density.scales(point)

@@ -172,10 +172,10 @@ class Propriety:
         log_mass = self._log_mass(path, index, widths) + stretch
         if self._rank and np.isfinite(log_mass).all():
             others = np.arange(path.shape[1]) != index
-            gaps, jacobians = self._probe.linearise(self._kept)(path)
+            residuals, jacobians = self._probe.linearise(self._kept)(path)
             rounding = 1e-13 * (abs(jacobians) @ (np.abs(path) * others)[..., None])[..., 0]
             jacobians = jacobians * (widths * others)[:, None]
-            if not (np.abs(gaps) <= 1e-9 * row_norms(jacobians) + rounding).all():
+            if not (np.abs(residuals) <= 1e-9 * row_norms(jacobians) + rounding).all():
                 return False
             log_mass -= half_log_dets(jacobians, self._rank)
         if not (

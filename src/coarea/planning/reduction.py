@@ -43,10 +43,12 @@ class Reduction:
     @np.errstate(all="ignore")
     def positions(self, points: np.ndarray) -> np.ndarray:
         """Append the noise that puts each point on the lifted level set."""
-        gaps, jacobians, scales = self.starts.landscape.probe.rows(points)
-        # Under a scale smaller than the gap's rounding, the quotient would be rounding too.
-        is_met = np.abs(gaps) < 1e-12 * row_norms(jacobians * self.starts.scale)
-        return np.hstack([points, np.where(is_met, 0.0, gaps / scales)[:, self.target.lifted_rows]])
+        residuals, jacobians, scales = self.starts.landscape.probe.rows(points)
+        # Under a scale smaller than the residual's rounding, the quotient would be rounding too.
+        is_met = np.abs(residuals) < 1e-12 * row_norms(jacobians * self.starts.scale)
+        return np.hstack(
+            [points, np.where(is_met, 0.0, residuals / scales)[:, self.target.lifted_rows]]
+        )
 
     @cached_property
     def scale(self) -> np.ndarray:

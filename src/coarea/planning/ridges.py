@@ -51,8 +51,8 @@ def ridges(starts: Starts) -> np.ndarray:
 
     def is_level(direction: np.ndarray) -> bool:
         line = starts.points[0] + np.outer([0, 1, -1, 1e-4, -1e-4], _LEAP * direction)
-        gaps, _, scales = probe.rows(line)
-        rows = np.hstack([gaps / sizes, np.log(scales + 1e-300)])
+        residuals, _, scales = probe.rows(line)
+        rows = np.hstack([residuals / sizes, np.log(scales + 1e-300)])
         return np.ptp(np.column_stack([probe.log_density(line)[0], rows]), axis=0).max() < 1e-3
 
     return directions.T[[is_level(x) for x in directions.T]]

@@ -25,8 +25,8 @@ class RowSurvey:
             if kept and self.varies.all():
                 break
         if not kept:
-            gaps, jacobians, scales = probe.rows(points)
-            row = np.argmax((~np.isfinite(gaps + jacobians.sum(axis=2) + scales)).sum(axis=0))
+            residuals, jacobians, scales = probe.rows(points)
+            row = np.argmax((~np.isfinite(residuals + jacobians.sum(axis=2) + scales)).sum(axis=0))
             raise SearchError(
                 f"The quantity {self._density.row_label(row)!r}, its gradient or its scale is not "
                 "finite at any point tried. Look for NaN in the data, and declare the bounds "
@@ -34,7 +34,7 @@ class RowSurvey:
                 self._density.names_of(row),
             )
         self.points = np.array(kept)
-        self.gaps, jacobians, self.scales = probe.rows(self.points)
+        self.residuals, jacobians, self.scales = probe.rows(self.points)
         self.jacobians = jacobians * gaussian.scale
         self._check_scales()
         self._check_gradients()
@@ -53,7 +53,7 @@ class RowSurvey:
         for constraint in self._density.constraints:
             rows = self._density.rows_of(constraint)
             # A support may meet it already, as a simplex does its sum.
-            is_met = has_joint_support and np.abs(self.gaps[:, rows]).max() < 1e-12
+            is_met = has_joint_support and np.abs(self.residuals[:, rows]).max() < 1e-12
             if not (
                 constraint.has_free_scale
                 or is_met
@@ -69,7 +69,7 @@ class RowSurvey:
     def require_constants_met(self) -> None:
         for constraint in self._density.constraints:
             rows = self._density.rows_of(constraint)
-            misses = np.abs(self.gaps[:, rows]).min(axis=0)
+            misses = np.abs(self.residuals[:, rows]).min(axis=0)
             unmet = ~self.varies[rows] & (misses > 1e-12 * np.maximum(np.abs(constraint.value), 1))
             for row in np.flatnonzero(unmet & (not constraint.is_soft)):
                 raise InfeasibleError(
@@ -86,12 +86,12 @@ def _variation(
 
     A row that never varies, such as the sum of a simplex, has rounding for a gradient.
     """
-    gaps, jacobians, scales = probe.rows(points)
+    residuals, jacobians, scales = probe.rows(points)
     nudges = 0.01 * scale * rng.standard_normal(points.shape)
     change, predicted = (
-        probe.rows(points + nudges)[0] - gaps,
+        probe.rows(points + nudges)[0] - residuals,
         (jacobians @ nudges[..., None])[..., 0],
     )
-    is_hidden = (np.abs(predicted) < 1e-13 * np.abs(gaps)) & (predicted != 0)
+    is_hidden = (np.abs(predicted) < 1e-13 * np.abs(residuals)) & (predicted != 0)
     is_seen = np.abs(change - predicted) < 0.5 * np.abs(predicted)
-    return are_defined(gaps, jacobians, scales), is_seen | is_hidden
+    return are_defined(residuals, jacobians, scales), is_seen | is_hidden

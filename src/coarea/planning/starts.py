@@ -45,10 +45,10 @@ class Starts:
         """A bound for each row, from the size of its inputs and from how ragged it is."""
         probe, points = self.landscape.probe, self.points[np.arange(8) % len(self.points)]
         nudges = 1e-7 * self.scale * self.landscape.rng.standard_normal(points.shape)
-        gaps, jacobians, _ = probe.rows(points)
+        residuals, jacobians, _ = probe.rows(points)
         ahead, behind = (probe.rows(points + sign * nudges)[0] for sign in (1, -1))
         # A start on a corner looks ragged, so the worst points do not count.
-        ragged = np.quantile(np.nan_to_num(np.abs(ahead + behind - 2 * gaps)), 0.5, axis=0)
+        ragged = np.quantile(np.nan_to_num(np.abs(ahead + behind - 2 * residuals)), 0.5, axis=0)
         inputs = (abs(jacobians) @ np.abs(points)[..., None])[..., 0]
         values = np.concatenate([[], *(c.value for c in self.landscape.density.constraints)])
         return 10 * ragged + 1e-15 * (np.median(inputs, axis=0) + np.abs(values))
@@ -153,7 +153,7 @@ def no_start(
             names,
         )
     linearise = landscape.probe.linearise(rigid)
-    typical = np.median(np.abs(landscape.survey.gaps[:, rigid]), axis=0)
+    typical = np.median(np.abs(landscape.survey.residuals[:, rigid]), axis=0)
     in_reach = (np.abs(descent.residuals) < 1e-9 * typical).all(axis=1)
     if in_reach.any() and (pinned := _pinned(landscape, descent.points[in_reach])):
         return pinned

@@ -197,7 +197,9 @@ class _Setter:
             lambda p: join([x(p).ravel() for x in parts]), name=constraint.name
         ).constraints
         values = own.landscape.density.values(points[0])
-        prior, preimages = self._survey(model, replace(joint, value=np.array(joint.gap(values))))
+        prior, preimages = self._survey(
+            model, replace(joint, value=np.array(joint.residual(values)))
+        )
         if (inputs := preimages.involved.sum()) != joint.size:
             raise ModelError(
                 f"With `auxiliary`, {constraint.name!r} maps {inputs} numbers to {joint.size}, so "

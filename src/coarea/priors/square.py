@@ -64,7 +64,7 @@ class Square:
     def log_jacobian(self, free: Values) -> Array:
         """In the declared parameters, since the bijectors' own terms stay in the density."""
         alone = self._alone(free)
-        jacobian = self._solver.jacobian(self._gaps, alone)
+        jacobian = self._solver.jacobian(self._residuals, alone)
         own = self._density.log_terms(alone)[1]
         return half_log_gram(jacobian, self._solver) - sum(own[x] for x in sorted(self.inputs))
 
@@ -73,7 +73,7 @@ class Square:
 
         def run(free: Values) -> Evaluation:
             evaluation = model.program.run(free)
-            jacobian = linearise(self._gaps, lax.stop_gradient(self._alone(free)))[1]
+            jacobian = linearise(self._residuals, lax.stop_gradient(self._alone(free)))[1]
             side = jnp.where(jnp.linalg.det(jacobian[:, self._inside]) < 0, -1.0, 1.0)
             return evaluation._replace(values=evaluation.values | {Law.side(name): side})
 
@@ -107,8 +107,8 @@ class Square:
         model = replace(model, laws=tuple(laws))
         return self.with_side(with_run(model, run, proper=program.proper - self.inputs), name)
 
-    def _gaps(self, coordinates: Array) -> Array:
-        return self._density.constraints[-1].gap(self._density.values(coordinates))
+    def _residuals(self, coordinates: Array) -> Array:
+        return self._density.constraints[-1].residual(self._density.values(coordinates))
 
     def _alone(self, free: Values) -> Array:
         """With all other coordinates held still."""
@@ -154,7 +154,7 @@ class _Branches:
     def log_share(self, point: Array) -> Array:
         """Of the old density of the quantity that comes from this point's branch."""
         roots, counts = self.others(lax.stop_gradient(point))
-        level = self._gaps(point)
+        level = self._residuals(point)
         roots = jnp.where(counts[:, None], roots, lax.stop_gradient(point))
         # Two steps at a root do not move it, but give its first and second derivatives.
         for _ in range(2):
@@ -163,13 +163,13 @@ class _Branches:
         counts &= jnp.isfinite(logs[1:])
         share = -jax.nn.logsumexp(jnp.where(jnp.append(True, counts), logs - logs[0], -jnp.inf))
         # Where two other branches merge, the slope is infinite, and would throw a trajectory off.
-        gaps = jnp.max(jnp.abs(roots[:, None] - roots) / self.scale, axis=2)
+        residuals = jnp.max(jnp.abs(roots[:, None] - roots) / self.scale, axis=2)
         is_pair = counts[:, None] & counts & np.tri(len(roots), k=-1, dtype=bool)
-        return jnp.where(jnp.any(is_pair & (gaps < _MERGING)), lax.stop_gradient(share), share)
+        return jnp.where(jnp.any(is_pair & (residuals < _MERGING)), lax.stop_gradient(share), share)
 
     def others(self, point: Array) -> tuple[Array, Array]:
         """Where Newton's method leads from each start, and which are new roots."""
-        level = self._gaps(point)
+        level = self._residuals(point)
 
         def step(_: int, roots: Array) -> Array:
             moves = jax.vmap(lambda x: self._newton(x, level))(roots)
@@ -186,14 +186,14 @@ class _Branches:
         picks = self.inside[:, None] == jnp.arange(len(self.anchor))
         return jnp.where(picks.any(axis=0), point @ picks, self.anchor)
 
-    def _gaps(self, point: Array) -> Array:
-        return self.density.gaps(self._whole(point))
+    def _residuals(self, point: Array) -> Array:
+        return self.density.residuals(self._whole(point))
 
     def _newton(self, point: Array, level: Array) -> Array:
-        gaps, jacobian = linearise(self._gaps, point)
+        residuals, jacobian = linearise(self._residuals, point)
         frame = factor(jacobian)
-        return frame.solve @ (gaps - level) @ frame.normals
+        return frame.solve @ (residuals - level) @ frame.normals
 
     def _log_branch(self, point: Array) -> Array:
-        log_det = half_log_gram(linearise(self._gaps, point)[1])
+        log_det = half_log_gram(linearise(self._residuals, point)[1])
         return self.density.log_unconstrained(self._whole(point)) - log_det

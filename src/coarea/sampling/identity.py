@@ -210,10 +210,10 @@ def _evaluate(context: Any, coordinates: Array) -> Values:
     results = {
         POINTS: layout.ravel(values),
         DENSITY: sum(x for name, x in terms.items() if name not in laws),
-        RESIDUALS: density.gaps(coordinates),
+        RESIDUALS: density.residuals(coordinates),
         "the scale of a constraint": density.scales(coordinates),
         "the noise of a constraint": join(
-            [c.log_noise(c.gap(values) / c.scale_at(values))[None] for c in soft]
+            [c.log_noise(c.residual(values) / c.scale_at(values))[None] for c in soft]
         ),
         **{value_name(name): x for name, x in recorded.items()},
         ESTIMATES: 0.0,

@@ -114,7 +114,9 @@ class _Form:
         terms = [x for x in program.run.types.normals if is_lifted(program.sources.get(x, x))]
         normals = program.run.select(lambda run: {x: run.normals[x] for x in terms})
         lifted = tuple(c for c in target.density.constraints if c.is_soft and is_lifted(c.name))
-        rows = sum(c.size for c in lifted) + sum(gap.size for gap, _ in normals.types.values())
+        rows = sum(c.size for c in lifted) + sum(
+            residual.size for residual, _ in normals.types.values()
+        )
         size, has_equations = _old_layout(reduction.model).size + rows, rows + target.rigid.rank > 0
         self.fits = size == plan["size"] and has_equations == (plan["solver"] != "none")
         """Whether the stored positions have the coordinates that are expected."""
@@ -164,7 +166,7 @@ class _Form:
 def _evaluate(context: Any, coordinates: Array) -> Values:
     target, recording, constraints, lifted, normals, angles = context
     free, values = target.density.layout.unravel(coordinates), target.density.values(coordinates)
-    pairs = [*((c.gap(values), c.scale_at(values)) for c in lifted), *normals(free).values()]
+    pairs = [*((c.residual(values), c.scale_at(values)) for c in lifted), *normals(free).values()]
     # A lifted row's density lacks the normaliser, 1 / scale.
     total = target.log_density(coordinates) + sum(jnp.log(scale).sum() for _, scale in pairs)
     total += sum(jnp.log(np.pi**2 - values[name] ** 2).sum() for name in angles)
@@ -173,8 +175,8 @@ def _evaluate(context: Any, coordinates: Array) -> Values:
     results = {
         DENSITY: total,
         _SATURATION: sum(jnp.exp(free[x].max()) / (1 + jnp.abs(values[x]).max()) for x in bounded),
-        _SLOPE: sum(((1 + jnp.abs(gap) / scale) / scale).sum() for gap, scale in pairs),
-        RESIDUALS: join([c.gap(values) for c in constraints]),
+        _SLOPE: sum(((1 + jnp.abs(residual) / scale) / scale).sum() for residual, scale in pairs),
+        RESIDUALS: join([c.residual(values) for c in constraints]),
         **{value_name(name): x for name, x in recording(free).items()},
     }
     return {name: jnp.ravel(x).astype(float) for name, x in results.items()}

@@ -56,10 +56,10 @@ class Density:
         """The log density of the coordinates before any constraint."""
         return sum(jax.tree.leaves(self.log_terms(coordinates)), jnp.zeros(()))
 
-    def gaps(self, coordinates: Array) -> Array:
+    def residuals(self, coordinates: Array) -> Array:
         """quantity - value, for the rows of all constraints."""
         values = self.values(coordinates)
-        return join([constraint.gap(values) for constraint in self.constraints])
+        return join([constraint.residual(values) for constraint in self.constraints])
 
     def scales(self, coordinates: Array) -> Array:
         values = self.values(coordinates)
@@ -74,7 +74,7 @@ class Density:
         """Whether its equation is, in the coordinates and its noise."""
         if constraint.has_free_scale:
             return False
-        return is_affine(self.traced(lambda density, x: constraint.gap(density.values(x))))
+        return is_affine(self.traced(lambda density, x: constraint.residual(density.values(x))))
 
     def rows_where(self, by_constraint: list[bool]) -> np.ndarray:
         return np.flatnonzero(np.repeat(by_constraint, [c.size for c in self.constraints] or 0))

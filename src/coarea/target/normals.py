@@ -17,22 +17,28 @@ from coarea.model.program import Program, likelihood_name
 
 class NormalTerm:
     def __init__(self, program: Program, name: str) -> None:
-        gap = program.run.select(lambda run: run.normals[name][0])
+        residual = program.run.select(lambda run: run.normals[name][0])
         scale = program.run.select(lambda run: run.normals[name][1])
-        self.name, self.gap_name, self.scale_name = name, f"gap of {name}", f"scale of {name}"
-        self.rows, reads = gap.types.size, gap.reads()
+        self.name, self.residual_name, self.scale_name = (
+            name,
+            f"residual of {name}",
+            f"scale of {name}",
+        )
+        self.rows, reads = residual.types.size, residual.reads()
         self.coordinates = program.layout.size_of(reads)
-        """How many the gap may depend on."""
-        self.is_straight, self.has_free_scale = is_affine(gap), bool(scale.reads())
+        """How many the residual may depend on."""
+        self.is_straight, self.has_free_scale = is_affine(residual), bool(scale.reads())
         self._scale = scale
 
     def constraints(self, program: Program) -> tuple[Constraint, ...]:
-        """On a program that has the gap and the scale among its values."""
+        """On a program that has the residual and the scale among its values."""
         scale = self.scale_name if self.has_free_scale else np.asarray(self._scale.given({}))
         if not self.has_free_scale and not np.greater(scale, 0).all():
             raise ModelError(f"The scale of {self.name!r} is not positive.")
         label = program.sources.get(self.name, self.name)
-        return state_constraint(program, self.gap_name, 0.0, scale, None, "conditional", (), label)
+        return state_constraint(
+            program, self.residual_name, 0.0, scale, None, "conditional", (), label
+        )
 
 
 def normal_terms(model: Problem) -> list[NormalTerm]:
@@ -53,7 +59,7 @@ def restated[P: Problem](model: P, terms: list[NormalTerm]) -> P:
     run = model.program.run.select(
         lambda run: without_terms(run, names)._replace(
             values=run.values
-            | {x.gap_name: run.normals[x.name][0] for x in terms}
+            | {x.residual_name: run.normals[x.name][0] for x in terms}
             | {likelihood_name(x.name): run.terms[x.name] for x in terms}
             | {x.scale_name: run.normals[x.name][1] for x in terms if x.has_free_scale},
         )

@@ -32,7 +32,7 @@ class Surface:
     """A switch, with which one compiled program serves both measures."""
 
     def half_log_gram(self, density: Density, coordinates: Array) -> Array:
-        rows = self.solver.jacobian(lambda u: self.rows.take(density.gaps(u)), coordinates)
+        rows = self.solver.jacobian(lambda u: self.rows.take(density.residuals(u)), coordinates)
         rows = self.solver.scaled(rows, 1 / _slopes(density, self.coupled, coordinates))
         if self.coupled and isinstance(self.solver, Dense):
             rows = _declared_jacobian(density, self.coupled, coordinates, rows)

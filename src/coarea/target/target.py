@@ -87,8 +87,8 @@ class ReducedTarget:
         )
 
     def lift(self, coordinates: Array) -> Array:
-        gaps, scales = self.density.gaps(coordinates), self.density.scales(coordinates)
-        return jnp.append(coordinates, (gaps / scales)[self.lifted_rows])
+        residuals, scales = self.density.residuals(coordinates), self.density.scales(coordinates)
+        return jnp.append(coordinates, (residuals / scales)[self.lifted_rows])
 
     def coordinates(self, position: Array) -> Array:
         return position[: self.density.layout.size]
@@ -100,7 +100,7 @@ class ReducedTarget:
         for constraint, noise in self._soft(position):
             scale = constraint.scale_at(values)
             if noise is None:
-                noise = constraint.gap(values) / scale
+                noise = constraint.residual(values) / scale
                 total -= jnp.log(scale).sum()
             total += constraint.log_noise(noise)
             if constraint.has_free_scale:
@@ -117,13 +117,15 @@ class ReducedTarget:
 
     def residual(self, position: Array) -> Array:
         coordinates = self.coordinates(position)
-        rigid = [self.rigid.take(self.density.gaps(coordinates))] if self.rigid.kept else []
+        rigid = [self.rigid.take(self.density.residuals(coordinates))] if self.rigid.kept else []
         return join(rigid + self._lifted_residuals(position, self.density.values(coordinates)))
 
     def largest_residual(self, position: Array) -> Array:
         """In its own units, and also of rows that were dropped as redundant."""
         values = self.density.values(self.coordinates(position))
-        rigid = [c.gap(values) for c in self.density.constraints + self.solved if not c.is_soft]
+        rigid = [
+            c.residual(values) for c in self.density.constraints + self.solved if not c.is_soft
+        ]
         residuals = join(rigid + self._lifted_residuals(position, values))
         return jnp.max(jnp.abs(residuals), initial=0.0)
 
@@ -139,7 +141,7 @@ class ReducedTarget:
 
     def _lifted_residuals(self, position: Array, values: Values) -> list[Array]:
         return [
-            constraint.gap(values) - constraint.scale_at(values) * noise
+            constraint.residual(values) - constraint.scale_at(values) * noise
             for constraint, noise in self._soft(position)
             if noise is not None
         ]

@@ -60,9 +60,9 @@ def tied(
 
     widened = with_run(model, run, layout=Layout([*program.layout, coordinate]))
 
-    def gap(values: Values) -> Array:
+    def residual(values: Values) -> Array:
         # Chains hardly cross a fold, where the density is zero. An equation that changes sign
         # there makes each side a component of its own, with moves between them.
         return values.get(Law.side(name), 1.0) * (quantity(values) - values[coordinate.name])
 
-    return widened.constrain(gap, name=name)
+    return widened.constrain(residual, name=name)

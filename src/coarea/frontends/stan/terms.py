@@ -132,8 +132,10 @@ class Terms:
         if isinstance(subject, np.ndarray):
             self.likelihood.add(name)
         if first.normal:
-            gaps, scales = zip(*map(_gap_and_scale, entries), strict=True)
-            self.normals[name] = tuple(jnp.asarray(_gathered(entries, x)) for x in (gaps, scales))  # type: ignore[assignment]
+            residuals, scales = zip(*map(_residual_and_scale, entries), strict=True)
+            self.normals[name] = tuple(
+                jnp.asarray(_gathered(entries, x)) for x in (residuals, scales)
+            )  # type: ignore[assignment]
 
     def _is_proper(self, entries: list[Entry], name: str) -> bool:
         """A density whose arguments are data integrates to a constant, even within bounds."""
@@ -165,7 +167,7 @@ def _is_tight(scale: Any) -> bool:
     return isinstance(scale, np.ndarray) and bool((scale < _TIGHT).all())
 
 
-def _gap_and_scale(entry: Entry) -> tuple[Any, Any]:
+def _residual_and_scale(entry: Entry) -> tuple[Any, Any]:
     subject, location, scale = (padded(x, entry.term.ndim) for x in (entry.subject, *entry.normal))
     return tuple(xp.broadcast_to(x, entry.term.shape) for x in (subject - location, scale))  # type: ignore[return-value]
 
