@@ -103,10 +103,10 @@ def test_the_milk_estimates_agree_with_elimination():
         derived={"estimate": estimate},
     )
     ours, theirs = (
-        posterior(milk.benchmarked_model()),
-        posterior(eliminated, init={"free": direct[free]}),
+        posterior(milk.benchmarked_model(), 20_000),
+        posterior(eliminated, 20_000, init={"free": direct[free]}),
     )
     for name in ("s", "estimate"):
-        first, second = (p[name].reshape(4, 5000, -1).transpose(2, 0, 1) for p in (ours, theirs))
+        first, second = (p[name].reshape(4, 20_000, -1).transpose(2, 0, 1) for p in (ours, theirs))
         errors = np.hypot(array_stats.mcse(first), array_stats.mcse(second))
         assert (abs((first - second).mean(axis=(1, 2))) < 4 * errors).all()

@@ -55,7 +55,9 @@ def ridges(starts: Starts) -> np.ndarray:
         rows = np.hstack([residuals / sizes, np.log(scales + 1e-300)])
         return np.ptp(np.column_stack([probe.log_density(line)[0], rows]), axis=0).max() < 1e-3
 
-    return directions.T[[is_level(x) for x in directions.T]]
+    # If the first few are not level, the gradients only happened to be parallel, as for a tilt.
+    is_any = any(map(is_level, directions.T[:4]))
+    return directions.T[[is_any and is_level(x) for x in directions.T]]
 
 
 def _widths(starts: Starts) -> np.ndarray:
