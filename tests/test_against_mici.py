@@ -7,6 +7,7 @@ from benchmarks import mici_problems, problems
 from tests.support import ellipse, flat, posterior, reduced
 
 
+@pytest.mark.slow
 def test_both_samplers_agree_on_the_ellipse():
     problem = mici_problems.Problem(
         potential=lambda q: 0.0,

@@ -41,6 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_sample_writes_the_same_draws_to_netcdf_and_csv(run):
     to_netcdf, to_csv = (command for command in SHOWN if command.startswith("sample"))
     status, printed, warned = run(to_netcdf)
@@ -88,6 +89,7 @@ def test_csv_keeps_matrices_and_odd_names(tmp_path):
     assert "# model = _a_b_c_model\n" in (tmp_path / "fit.csv").read_text()
 
 
+@pytest.mark.slow
 def test_check_exits_with_one_on_a_fault(run):
     (command,) = (command for command in SHOWN if command.startswith("check"))
     status, printed, _ = run(f"{command} --json")
@@ -98,6 +100,7 @@ def test_check_exits_with_one_on_a_fault(run):
     assert printed.startswith("No findings")
 
 
+@pytest.mark.slow
 def test_compare_prints_its_table_and_saves_its_figure(run):
     (command,) = (command for command in SHOWN if command.startswith("compare"))
     status, printed, _ = run(f"{command} --draws 2000 --scale 0.1")

@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     text, namespace = page.read_text(encoding="utf-8"), {}
@@ -54,6 +55,7 @@ def test_a_rerun_takes_its_programs_from_the_compilation_cache(tmp_path):
     assert run() == (printed, programs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
@@ -72,6 +74,7 @@ def test_an_example_prints_and_saves_its_figure(name, printed, tmp_path, monkeyp
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_trimer_prints_both_exact_values(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     trimer.main()
@@ -81,6 +84,7 @@ def test_the_trimer_prints_both_exact_values(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "trimer.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_milk_estimates_agree_with_elimination():
     """The constraints are linear in the estimates, so one area of each region can be solved for."""
     solved = milk.WEIGHTS.argmax(axis=1)

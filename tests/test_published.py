@@ -22,6 +22,7 @@ def assert_published(draws, mean, sd, effective):
     assert abs(draws.mean() - mean) < 4 * error < 0.6 * sd
 
 
+@pytest.mark.slow
 def test_lip_cancer_in_scotland():
     draws = coarea.sample(nuts_problems.scotland().model, draws=4000, seed=1).posterior
     assert draws.attrs["solver"] == "eliminated, dense"
@@ -31,6 +32,7 @@ def test_lip_cancer_in_scotland():
     assert_published(draws["rho"], 0.878, 0.144, 400)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:R-hat is 1.0", "ignore:The effective sample")
 def test_traffic_injuries_in_new_york():
     """The intercept trades off with the sum, so projected starts have next to no density."""
@@ -56,6 +58,7 @@ def test_lynx_and_hare(seed):
         assert_published(found[..., index], mean, sd, 10_000)
 
 
+@pytest.mark.slow
 def test_soil_is_lifted_and_does_not_diverge():
     trace = coarea.sample(nuts_problems.soil().model, draws=2000, seed=1)
     assert trace.posterior.attrs["solver"] == "Woodbury"

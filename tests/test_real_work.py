@@ -20,6 +20,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_penguins_loadings_are_the_leading_eigenvectors(run):
     posterior = run(penguins)
     loadings = np.concatenate(posterior["loadings"].values)
@@ -34,6 +35,7 @@ def test_the_penguins_loadings_are_the_leading_eigenvectors(run):
     assert np.allclose((cosines > 0).mean(axis=0), 0.5, atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_sids_effects_sum_to_zero_and_smooth_the_rates(run):
     posterior, data = run(sids), sids.DATA
     assert np.allclose(posterior["effect"].sum("county"), 0, atol=1e-8)
@@ -49,6 +51,7 @@ def test_the_sids_effects_sum_to_zero_and_smooth_the_rates(run):
     assert rates.std() < 0.7 * observed.std()
 
 
+@pytest.mark.slow
 def test_the_adsorption_fit_has_the_certified_values(run):
     """NIST's estimates and standard errors. An unknown scale makes the posterior Student's t."""
     posterior = run(adsorption)
@@ -58,6 +61,7 @@ def test_the_adsorption_fit_has_the_certified_values(run):
         assert draws.std() == pytest.approx(error * np.sqrt(12 / 10), rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_employment_forecasts_add_up_and_agree_with_least_squares(run):
     """The forecasts are narrow, so their mean is close to their constrained mode."""
     jobs = np.concatenate(run(employment)["jobs"].values)

@@ -45,6 +45,7 @@ def trace():
     return coarea.sample(MODEL, seed=1, log_likelihood=True)
 
 
+@pytest.mark.slow
 def test_numpyro_predicts_from_the_trace(trace):
     draws = {name: x.values for name, x in trace.posterior.data_vars.items()}
     predicted = Predictive(survey, draws, batch_ndims=2)(jax.random.key(0), ERRORS.to_numpy())

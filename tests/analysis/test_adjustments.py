@@ -90,6 +90,7 @@ def test_in_a_numpyro_factor():
     assert_mean(p["x"] ** 2 + p["y"] ** 2, 2.523233, 1.718502)
 
 
+@pytest.mark.slow
 def test_in_blackjax():
     def log_density(x):
         return -0.5 * jnp.log(x) ** 2 + coarea.log_jacobian(jnp.log)(x)

@@ -136,6 +136,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_findings(case):
     model, kinds = CASES[case]
@@ -146,6 +147,7 @@ def test_findings(case):
     assert all(finding.quantity in finding.message for finding in report.findings)
 
 
+@pytest.mark.slow
 def test_the_suggested_lines_run():
     model = coarea.from_numpyro(parabola)
     (finding,) = coarea.check(model.constrain("gap", 0.5, scale=0.1), seed=1).findings

@@ -21,6 +21,7 @@ def assert_second_moment(report, measure, scale, exact, parameter="x"):
     assert abs(row["sd"] - np.sqrt(exact)) < 4 * row["sd_mcse"] < 0.04
 
 
+@pytest.mark.slow
 def test_both_rigid_limits_and_the_verdict(report):
     assert_second_moment(report, "conditional", 0.0, 1.360014)
     assert_second_moment(report, "surface", 0.0, 1.132773)
@@ -30,6 +31,7 @@ def test_both_rigid_limits_and_the_verdict(report):
     assert "<table" in report._repr_html_()
 
 
+@pytest.mark.slow
 def test_given_scales_and_a_measure_that_matters():
     report = coarea.compare(flat(x=(), y=()).constrain(ellipse, 1.0), scales=[0.01, 0.1], seed=1)
     assert report.scales == [0.1, 0.01]
@@ -42,6 +44,7 @@ def test_given_scales_and_a_measure_that_matters():
     assert "not resolved: at scale 0.01 any bias is under 0.0" in report.verdict
 
 
+@pytest.mark.slow
 def test_second_order_convergence_where_the_measure_does_not_matter():
     """Each mean is 6 / (2 + scale²) with sd √½, so the bias is 0.1 sd at a scale of 0.22."""
     model = normal(x=2).constrain(lambda p: p["x"].sum(), 6.0)
@@ -53,6 +56,7 @@ def test_second_order_convergence_where_the_measure_does_not_matter():
     assert "does not matter here" in report.verdict
 
 
+@pytest.mark.slow
 def test_a_loose_constraint_with_no_conditional_limit():
     model = normal(x=(), y=()).constrain(lambda p: p["x"] * p["y"], scale=2.0)
     report = coarea.compare(model, seed=1, draws=7000)

@@ -30,6 +30,7 @@ def assert_evidence(report, exact):
     assert abs(report.log_evidence - exact) < 4 * report.log_evidence_se < 0.2
 
 
+@pytest.mark.slow
 def test_a_conflict_that_samples_well():
     model = normal(x=2).constrain(total, 6.0, scale=0.5)
     report = coarea.conflict(model, seed=1)
@@ -41,6 +42,7 @@ def test_a_conflict_that_samples_well():
     assert sorted(ax.get_legend_handles_labels()[1]) == ["asked for", "ends up with", "had"]
 
 
+@pytest.mark.slow
 def test_a_value_out_of_reach():
     model = normal(x=2).constrain(square, -1.0, scale=0.1)
     report = coarea.conflict(model, seed=1)
@@ -52,6 +54,7 @@ def test_a_value_out_of_reach():
     assert (rigid.p_value, rigid.log_evidence) == (0, -np.inf)
 
 
+@pytest.mark.slow
 def test_a_rigid_constraint():
     report = coarea.conflict(coarea.from_numpyro(parabola).constrain("gap"), seed=1)
     assert_evidence(report, np.log(0.2784))
@@ -66,6 +69,7 @@ def test_other_noise():
     assert report.p_value == pytest.approx(2 * stats.cauchy(6, 0.5).cdf(z).mean(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_flat_priors_give_the_classical_test_in_any_units():
     model = flat(x=3).constrain("x", 1e8 * READINGS, scale=1e8).constrain(balance)
     report = coarea.conflict(model, seed=1)
@@ -74,6 +78,7 @@ def test_flat_priors_give_the_classical_test_in_any_units():
     assert "the evidence is undefined" in str(report)
 
 
+@pytest.mark.slow
 def test_readings_may_be_data():
     model = coarea.from_log_density(
         lambda p: 0.0, {"x": 3}, log_likelihood=lambda p: -0.5 * ((p["x"] - READINGS) ** 2).sum()
@@ -90,6 +95,7 @@ def test_a_prior_that_is_flat_along_the_constraint_has_no_conflict():
     assert "none can be tested" in str(report)
 
 
+@pytest.mark.slow
 def test_more_equations_than_parameters_each_with_its_verdict():
     rows = np.random.default_rng(0).normal(size=(5, 2))
     values = rows @ [1.0, -1.0] + 0.1 * np.array([0.5, -0.5, 0.5, 0, 6])
@@ -108,6 +114,7 @@ def test_more_equations_than_parameters_each_with_its_verdict():
     assert score == pytest.approx(abs(precision[4] @ values) / precision[4, 4] ** 0.5, abs=0.2)
 
 
+@pytest.mark.slow
 def test_the_p_value_is_uniform_under_the_prior():
     """One run serves all replicates, whose values only shift the gaps."""
 

@@ -32,6 +32,7 @@ def assert_close(result, name, exact, *bugs):
         assert (abs(bug - exact) > 8 * errors).any()
 
 
+@pytest.mark.slow
 def test_a_chi_square_is_followed_25_nats_into_its_tail():
     grid = np.array([4.0, 1.0, 2.0, 30.0, 70.0])
     result = coarea.free_energy(normal(x=5), square, grid, seed=1)
@@ -44,6 +45,7 @@ def test_a_chi_square_is_followed_25_nats_into_its_tail():
     assert len(coarea.plots.profile(result, ax=Figure().subplots()).collections) == 1
 
 
+@pytest.mark.slow
 def test_a_grid_in_the_tail_is_normalised_too_on_any_executor():
     grid = np.array([40.0, 45.0])
     with ThreadPoolExecutor(2) as pool:
@@ -55,11 +57,13 @@ def test_a_grid_in_the_tail_is_normalised_too_on_any_executor():
     assert here.equals(there)
 
 
+@pytest.mark.slow
 def test_the_surface_free_energy():
     result = coarea.free_energy(normal(x=5), square, [1.0, 4.0], measure="surface", seed=1)
     assert abs(np.diff(result["free_energy"])[0] + 1.272589) < 1e-3
 
 
+@pytest.mark.slow
 def test_components_are_weighted_and_a_critical_value_is_not_crossed():
     """Off centre, the hyperbola's branches differ in mass and in mean force."""
     grid = np.array([-1.5, -0.5, 0.0, 0.5, 1.0, 2.0])
@@ -81,6 +85,7 @@ def test_components_are_weighted_and_a_critical_value_is_not_crossed():
     assert_close(result, "mean_force", force(grid), force(grid, (1,)))
 
 
+@pytest.mark.slow
 def test_a_lost_branch_makes_the_density_jump():
     grid = np.array([0.3, 0.8, 1.5, 3.0, 5.0])
     model = independent(x=dist.Uniform(-1, 2))
@@ -92,6 +97,7 @@ def test_a_lost_branch_makes_the_density_jump():
     )
 
 
+@pytest.mark.slow
 def test_two_dimensions():
     def moments(p):
         return jnp.array([p["x"].sum(), square(p)])
@@ -106,6 +112,7 @@ def test_two_dimensions():
     assert coarea.plots.profile(result, ax=Figure().subplots()).get_ylabel() == "moments[1]"
 
 
+@pytest.mark.slow
 def test_bounds_and_other_constraints():
     """Exponentials with a fixed sum are a Dirichlet, so a sum of two is 5 × Beta(2, 2)."""
     model = independent(x=dist.Exponential().expand((4,))).constrain(lambda p: p["x"].sum(), 5.0)
@@ -119,6 +126,7 @@ def well(x):
     return 12 * (x**2 - 1) ** 2
 
 
+@pytest.mark.slow
 def test_a_coarse_grid_is_refined_for_the_mass_of_a_narrow_well():
     model = coarea.from_log_density(lambda p: -well(p["x"]) - p["x"], {"x": ()})
     grid, fine = np.linspace(-1.5, 1.5, 7), np.linspace(-2, 2, 4001)
@@ -127,6 +135,7 @@ def test_a_coarse_grid_is_refined_for_the_mass_of_a_narrow_well():
     assert abs(result["free_energy"] - exact).max() < 0.003
 
 
+@pytest.mark.slow
 def test_wells_in_another_coordinate_are_weighted_at_every_level():
     model = coarea.from_log_density(
         lambda p: -well(p["x"]) - (p["y"] - p["x"]) ** 2 / 2, {"x": (), "y": ()}
@@ -153,6 +162,7 @@ def test_what_a_mean_force_would_miss_is_refused(log_density, quantity, message)
         )
 
 
+@pytest.mark.slow
 def test_an_angle_is_followed_round_the_circle():
     model, grid = independent(x=dist.Normal(np.array([1.0, 0.0]))), np.linspace(0, 2 * np.pi, 9)
     result = coarea.free_energy(model, lambda p: jnp.arctan2(p["x"][1], p["x"][0]), grid, seed=1)
@@ -161,6 +171,7 @@ def test_an_angle_is_followed_round_the_circle():
     assert_close(result, "free_energy", -np.log(density))
 
 
+@pytest.mark.slow
 def test_an_improper_model_is_normalised_over_the_grid():
     result = coarea.free_energy(flat(x=2), square, [1.0, 3.0], seed=1, draws=100)
     assert result.attrs["normalised"] == "over the grid"
@@ -188,6 +199,7 @@ def test_bad_input(arguments, message):
         coarea.free_energy(normal(x=5), **{"quantity": square, "grid": [1, 2]} | arguments)
 
 
+@pytest.mark.slow
 def test_levels_that_fail_are_reported():
     search = Levels._search
 

@@ -68,6 +68,7 @@ def test_a_mode_on_a_bound():
     assert mode.multipliers["sum"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_the_highest_of_several_components_and_redundant_rows():
     model = independent(x=dist.Normal(-0.1), y=dist.Normal())
     assert coarea.optimize(model.constrain(lambda p: p["x"] * p["y"], 1), seed=1).values["x"] < 0
@@ -90,6 +91,7 @@ def test_a_mode_on_a_corner():
     assert np.isnan([mode.multipliers["sum"], *mode.sds["v"]]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The density is not smooth")
 @pytest.mark.parametrize("corner", ["density", "level set"])
 def test_a_mode_on_many_corners_at_once(corner):
@@ -106,6 +108,7 @@ def test_a_mode_on_many_corners_at_once(corner):
     np.testing.assert_allclose(coarea.optimize(model, seed=1).values["x"], exact, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The density is not smooth")
 def test_a_mode_on_corners_and_bounds_is_no_runaway():
     y = 2 * np.random.default_rng(0).normal(size=20)
@@ -142,6 +145,7 @@ def test_a_funnel_has_no_mode(size):
         coarea.optimize(coarea.from_numpyro(funnel), seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_published_optima(name):
     problem = PROBLEMS[name]

@@ -16,6 +16,7 @@ def moved(source, target):
     return coarea.reweight(coarea.sample(source, draws=10_000, seed=1), source, target).posterior
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "target", "exact", "fraction"),
     [
@@ -38,6 +39,7 @@ def test_between_scales():
     assert result.attrs["ess_fraction"] == pytest.approx(0.6614378, abs=0.01)
 
 
+@pytest.mark.slow
 def test_between_two_ways_of_writing_a_constraint():
     gammas = independent(x=dist.Gamma(4.0), y=dist.Gamma(4.0))
     difference = gammas.constrain(lambda p: p["x"] - p["y"])

@@ -63,6 +63,7 @@ def outputs(solver, matrix, point, scale, vector, residual):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PATTERNS)
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**32))

@@ -27,6 +27,7 @@ def test_the_law_does_not_depend_on_a_dense_metric(measure, exact, bugs):
     assert_mean(q.prod(-1), 0.0, -0.189887, -0.1617736)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("halvings", [0, 6])
 def test_failed_steps_end_a_trajectory_without_bias(halvings):
     q, info = run_untuned(SINE, [0.0, 0.0], Metric.of(np.ones(2)), 1.0, 100_000, halvings)
@@ -35,6 +36,7 @@ def test_failed_steps_end_a_trajectory_without_bias(halvings):
     assert_mean(q[..., 1] ** 2, 0.3827256, 0.3411)
 
 
+@pytest.mark.slow
 def test_without_constraints_it_agrees_with_blackjax():
     widths, step_size, draws = np.array([0.5, 1.0, 2.0, 3.0]), 0.6, 50_000
 

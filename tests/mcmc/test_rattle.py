@@ -123,6 +123,7 @@ def metropolis(target, starts, iterations, rng):
     return np.asarray(starts)
 
 
+@pytest.mark.slow
 def test_long_steps_keep_the_law_on_a_sine_wave():
     rng = np.random.default_rng(1)
     x = rng.uniform(0, 2 * np.pi, 80_000)
@@ -131,6 +132,7 @@ def test_long_steps_keep_the_law_on_a_sine_wave():
     assert_mean(end[None, :, 1] ** 2, 0.3827256, 0.3411)
 
 
+@pytest.mark.slow
 def test_long_steps_keep_the_law_on_a_torus():
     rng = np.random.default_rng(1)
     angle = rng.uniform(0, 2 * np.pi, 120_000)

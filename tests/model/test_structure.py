@@ -78,6 +78,7 @@ def test_a_function_that_is_linear_only_nearby_is_not_taken_for_linear(name):
     assert not is_affine(traced(DECEPTIVE[name]))
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(list(FUNCTIONS)), min_size=1, max_size=3), st.integers(0, 2**32))
 def test_no_output_changes_with_an_input_outside_its_pattern(names, seed):

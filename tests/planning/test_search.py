@@ -71,6 +71,7 @@ def test_a_constraint_that_may_be_an_outlier(value):
         )
 
 
+@pytest.mark.slow
 def test_the_least_and_the_greatest_of_unlike_values():
     means = np.linspace(-0.6, 0.6, 6)
     model = independent(x=dist.Normal(means))
@@ -86,12 +87,14 @@ def lopsided(count):
     return normal(x=count).constrain(lambda p: (p["x"] - 1) * (p["x"] + 0.4), name="roots")
 
 
+@pytest.mark.slow
 def test_loosening_weights_components_that_are_too_many_to_list():
     trace = coarea.sample(lopsided(7), seed=1)
     assert "loosening" in trace.attrs["moves"]
     assert_mean((trace.posterior["x"].values > 0).mean(axis=2), 1 / (1 + np.exp(0.42)), 0.5)
 
 
+@pytest.mark.slow
 def test_loosening_keeps_the_fixman_term_and_unequal_weights(monkeypatch):
     monkeypatch.setattr(stages, "can_chart", lambda *_: False)
     model = independent(x=dist.Normal(0.5), y=dist.Normal()).constrain(
@@ -103,6 +106,7 @@ def test_loosening_keeps_the_fixman_term_and_unequal_weights(monkeypatch):
     assert_mean(trace.posterior["x"], 0.6725706, 1.227059)
 
 
+@pytest.mark.slow
 def test_countless_components_get_draws_and_a_warning_within_the_budget():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -112,6 +116,7 @@ def test_countless_components_get_draws_and_a_warning_within_the_budget():
     assert trace.sample_stats["constraint_residual"].max() < 1e-7
 
 
+@pytest.mark.slow
 def test_the_search_takes_no_more_than_the_run():
     model = normal(x=300).constrain(lambda p: p["x"] @ jnp.tanh(p["x"]), 180.0)
     trace = coarea.sample(model, seed=1)
@@ -134,6 +139,7 @@ def test_trajectories_may_be_longer_than_usual():
     ).all()
 
 
+@pytest.mark.slow
 def test_reweighting_does_not_lose_a_component_that_the_trace_missed():
     def branches(mean):
         model = independent(x=dist.Normal(mean), y=dist.Normal(mean))
@@ -146,6 +152,7 @@ def test_reweighting_does_not_lose_a_component_that_the_trace_missed():
     assert_mean(moved.posterior["x"] > 0, masses[0] / sum(masses), 1.0)
 
 
+@pytest.mark.slow
 def test_a_free_energy_weights_wells_that_its_quantity_does_not_show():
     def log_density(p):
         return (
@@ -163,6 +170,7 @@ def test_a_free_energy_weights_wells_that_its_quantity_does_not_show():
     assert result["mean_force_se"].max() < 0.05
 
 
+@pytest.mark.slow
 def test_a_constraint_that_is_an_outlier_does_not_pass_for_rigid():
     model = normal(x=()).constrain("x", 9.0, scale=0.02, noise=dist.StudentT(3.0))
     assert "passes for rigid" not in coarea.compare(model, seed=1, draws=1000).verdict

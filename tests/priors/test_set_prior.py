@@ -39,6 +39,7 @@ class Maxwell(dist.Distribution):
         return 2 * jnp.log(value) - value**2 / 2
 
 
+@pytest.mark.slow
 def test_a_many_to_one_map_is_divided_by_its_push_forward():
     model = normal(x=5).set_prior(square, dist.Gamma(2.0, 2.0))
     assert_mean(square(posterior(model)), 1.0, 1.4, 1.6, 1.667, 0.75)
@@ -46,6 +47,7 @@ def test_a_many_to_one_map_is_divided_by_its_push_forward():
     assert "prior set: square (estimated, error 0." in repr(model)
 
 
+@pytest.mark.slow
 def test_melding():
     model = normal(x=5).set_prior(square, dist.Gamma(2.0, 2.0), pooling=0.5)
     points = np.outer([0.2, 0.5, 1.0, 1.4], np.ones(5))
@@ -53,6 +55,7 @@ def test_melding():
     assert_density(model, lambda x: -0.25 * np.log(x @ x) - 1.25 * x @ x, points, 0.01)
 
 
+@pytest.mark.slow
 def test_a_likelihood_updates_the_law():
     def sum_of_normals():
         x = numpyro.sample("x", dist.Normal().expand((2,)))
@@ -69,11 +72,13 @@ def test_a_likelihood_updates_the_law():
     assert set(p) == {"x", "offset"}
 
 
+@pytest.mark.slow
 def test_a_law_with_bounds_is_no_wall():
     model = normal(x=2).set_prior(total, dist.Uniform(4.0, 5.0))
     assert_mean(total(posterior(model)), 4.5, 4.32)
 
 
+@pytest.mark.slow
 def test_a_law_across_a_critical_value():
     """The old density of xy is infinite at 0, and its two sides are linked by a run."""
     model = normal(x=2).set_prior(lambda p: p["x"].prod(), dist.Normal(-1.0, 1.0))
@@ -82,6 +87,7 @@ def test_a_law_across_a_critical_value():
     assert_mean(product < 0, stats.norm.cdf(1), 0.5)
 
 
+@pytest.mark.slow
 def test_the_estimate_follows_a_posterior_far_into_the_tail(tmp_path):
     """The first estimate ends at 6, and with it alone the mean would be 8.15."""
     model = coarea.from_log_density(
@@ -107,12 +113,14 @@ def test_data_in_a_factor_are_not_erased(reduction):
         coarea.from_numpyro(model).set_prior(total, dist.Normal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "law"), [(2, dist.Weibull(2**0.5, 2.0)), (3, Maxwell())])
 def test_the_radius_of_a_flat_space_gives_the_gaussian(size, law):
     points = np.random.default_rng(1).normal(size=(6, size))
     assert_density(flat(x=size).set_prior(radius, law), lambda x: -x @ x / 2, points, 0.01)
 
 
+@pytest.mark.slow
 def test_two_dimensions():
     def pair(p):
         return jnp.array([p["x"][:2].sum(), p["x"][1:].sum()])
@@ -149,6 +157,7 @@ def test_a_second_law_replaces_the_first():
     assert_density(model, lambda x: -2 * (x[0] - 1) ** 2, np.array([[0.0], [1], [3]]), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_bijection_of_many_elements_leaves_the_rest_of_one_term():
     model = normal(x=40, y=()).set_prior(lambda p: jnp.sinh(p["x"]), dist.Laplace())
 
@@ -158,6 +167,7 @@ def test_a_bijection_of_many_elements_leaves_the_rest_of_one_term():
     assert_density(model, exact, np.random.default_rng(1).normal(size=(3, 41)), 1e-9)
 
 
+@pytest.mark.slow
 def test_inverse_branches_are_summed():
     def cubic(p):
         return p["x"] ** 3 - 3 * p["x"]
@@ -172,11 +182,13 @@ def test_inverse_branches_are_summed():
     assert_mean(abs(cubic(posterior(model, 500, warmup=300))) < 2, 0.6826895, 0.8658521, 0.9533718)
 
 
+@pytest.mark.slow
 def test_an_auxiliary_weights_the_level_sets():
     model = flat(x=(), y=()).set_prior(ellipse, dist.Normal(1, 0.02), auxiliary="x")
     assert_mean(posterior(model, 2000)["x"] ** 2, 3.0, 4.5, 3.476, 6.0)
 
 
+@pytest.mark.slow
 def test_a_triangular_padding_needs_no_estimate():
     model = coarea.from_log_density(lambda p: -0.5 * p["x"] @ p["x"], {"x": 3, "y": 3})
     model = model.set_prior(lambda p: jnp.sinh(p["y"]) - p["x"] ** 2, dist.Normal(), auxiliary="x")

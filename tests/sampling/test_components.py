@@ -20,6 +20,7 @@ def hyperbola(x=0.5, y=0.0, **options):
     return model.constrain(lambda p: p["x"] * p["y"], 1.0, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "share", "mean"),
     [
@@ -35,21 +36,25 @@ def test_hyperbola(options, share, mean):
     assert_mean(x, mean, 1.227059, 0.1168108)
 
 
+@pytest.mark.slow
 def test_a_penalty_has_the_same_components():
     x = one_chain(hyperbola(scale=0.05), 20_000, method="penalty")["x"]
     assert_mean(x > 0, 0.7502863, 0.5, 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", [None, {"x": -1.0, "y": -1.0}])
 def test_unequal_branches_whatever_the_start(init):
     assert_mean(one_chain(hyperbola(0.5, 0.5), init=init)["x"] > 0, 0.900, 0.5, 1.0)
 
 
+@pytest.mark.slow
 def test_a_start_on_a_component_with_no_mass_is_left():
     x = one_chain(hyperbola(10.0, 10.0), 2000, init={"x": -1.0, "y": -1.0})["x"]
     assert (x > 0).all()
 
 
+@pytest.mark.slow
 def test_many_other_parameters_go_along():
     model = coarea.from_log_density(
         lambda p: -0.5 * ((p["x"] - 0.5) ** 2 + p["y"] ** 2 + jnp.sum((p["z"] - p["x"] / 4) ** 2)),
@@ -64,21 +69,25 @@ def orthogonal(size, tilt):
     return model.constrain(lambda p: p["x"].T @ p["x"], np.eye(size))
 
 
+@pytest.mark.slow
 def test_both_halves_of_the_orthogonal_group():
     x = one_chain(orthogonal(3, 1.0), 20_000)["x"]
     assert_mean(np.linalg.det(x) > 0, 0.568099, 0.5, 1.0)
     assert_mean(np.trace(x, axis1=-2, axis2=-1), 0.9979143, 1.308789)
 
 
+@pytest.mark.slow
 def test_rotations_alone_by_one_more_constraint():
     model = orthogonal(3, 1.0).constrain(lambda p: jnp.linalg.det(p["x"]), 1.0)
     assert_mean(np.trace(one_chain(model)["x"], axis1=-2, axis2=-1), 1.308789, 0.9979143)
 
 
+@pytest.mark.slow
 def test_an_orthogonal_group_too_curved_for_charts():
     assert_mean(np.linalg.det(one_chain(orthogonal(6, 0.0), 3000)["x"]) > 0, 0.5, 1.0)
 
 
+@pytest.mark.slow
 def test_six_rings_of_unequal_mass_and_size():
     """Each ring holds mass in proportion to radius × density / |gradient|."""
     radii = np.array([0.3, 0.8, 1.4, 2.0, 2.7, 3.3])
@@ -91,6 +100,7 @@ def test_six_rings_of_unequal_mass_and_size():
         assert_mean(np.isclose(radius, ring), mass, 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", ["conditional", "surface"])
 def test_isolated_solutions_have_their_weights(measure):
     roots = np.array([-2.0, -0.5, 0.0, 1.0, 1.5])
@@ -102,11 +112,13 @@ def test_isolated_solutions_have_their_weights(measure):
         assert_mean(np.isclose(p["x"], root, atol=1e-6), mass, 0.0)
 
 
+@pytest.mark.slow
 def test_a_single_solution():
     p = posterior(normal(x=2).constrain("x", [0.0, 2.0]), 100)
     np.testing.assert_allclose(p["x"], np.broadcast_to([0.0, 2.0], (4, 100, 2)), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_deep_valley_on_a_connected_set():
     model = coarea.from_log_density(lambda p: 20 * p["x"][0] ** 2 + p["x"][0], {"x": 2})
     x = one_chain(model.constrain(lambda p: p["x"] @ p["x"], 1.0))["x"]
@@ -116,6 +128,7 @@ def test_a_deep_valley_on_a_connected_set():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_jump_in_the_quantity_divides_the_set(seed):
     model = normal(x=(), y=()).constrain(lambda p: p["y"] - p["x"] - jnp.where(p["x"] > 0, 0.5, 0))
@@ -123,17 +136,20 @@ def test_a_jump_in_the_quantity_divides_the_set(seed):
     assert_mean(one_chain(model, 3000, seed=seed)["x"] > 0, right / (right + 0.5), 0.0)
 
 
+@pytest.mark.slow
 def test_roots_decades_apart_with_no_prior():
     x = one_chain(flat(x=()).constrain(lambda p: (p["x"] - 1) * (p["x"] - 200)))["x"]
     assert_mean(x > 10, 0.5, 0.0)
 
 
+@pytest.mark.slow
 def test_a_thousand_mirror_images_need_no_list():
     model = independent(x=dist.Normal(0.3).expand((10,))).constrain(lambda p: p["x"] ** 2, 1.0)
     x = one_chain(model, 2000)["x"]
     assert_mean((x > 0).mean(axis=2), 1 / (1 + np.exp(-0.6)), 0.5)
 
 
+@pytest.mark.slow
 def test_shells_that_no_jump_links_are_weighted_by_loosening():
     model = flat(x=40).constrain(lambda p: (p["x"] @ p["x"] - 40) * (p["x"] @ p["x"] - 44))
     trace = coarea.sample(model, seed=1)
@@ -142,6 +158,7 @@ def test_shells_that_no_jump_links_are_weighted_by_loosening():
     assert_mean(is_outer, 1 / (1 + (40 / 44) ** 19), 0.5, 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_connected_set_is_one_component(name):
     for seed in range(3):

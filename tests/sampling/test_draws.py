@@ -13,6 +13,7 @@ from tests.support import normal, parabola
 MODEL = coarea.from_numpyro(parabola).constrain("gap", 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vectorize", [False, True])
 def test_thinned_draws_are_those_of_the_whole_run(vectorize):
     options = {"draws": 3002, "chains": 4, "seed": 1, "vectorize": vectorize}
@@ -54,6 +55,7 @@ def test_bad_options_are_named(options, message):
         coarea.sample(MODEL, **options)
 
 
+@pytest.mark.slow
 def test_draws_too_wide_for_the_kernels_buffer():
     trace = coarea.sample(normal(x=70_000), draws=5, warmup=5, chains=1, seed=1)
     assert trace.posterior["x"].shape == (1, 5, 70_000)

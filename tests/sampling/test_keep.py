@@ -52,6 +52,7 @@ def plain():
 Y = np.array([2.0, -1.0, 0.5, -0.5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -75,6 +76,7 @@ def test_an_improper_tilt_is_refused(model):
         coarea.sample(model(), seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::coarea.SamplingWarning")
 @pytest.mark.parametrize(
     "model",
@@ -90,6 +92,7 @@ def test_a_proper_tilt_is_not(model):
     assert np.isfinite(posterior(model(), 10, warmup=10)["sigma"]).all()
 
 
+@pytest.mark.slow
 def test_a_gamma_prior_loses_one_power():
     assert_mean(posterior(effects(dist.Gamma(1.2)).constrain("total"), 20_000)["sigma"], 0.2, 1.2)
 
@@ -100,6 +103,7 @@ def test_the_soft_tilt(scale, exact):
     assert_mean(sigma, exact, HALF_NORMAL_MEAN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "value", "scale"),
     [
@@ -126,6 +130,7 @@ def test_keep_returns_the_hyperprior_with_defaults(model, value, scale):
         np.testing.assert_allclose(b.sum(-1), value, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other_measure", ["conditional", "surface"])
 def test_data_update_a_kept_prior_as_usual(other_measure):
     """The second constraint is loose enough to change nothing but how `keep` is reduced."""
@@ -138,6 +143,7 @@ def test_data_update_a_kept_prior_as_usual(other_measure):
     assert_mean(posterior(model, init={"sigma": 1.0, "b": Y - Y.mean()})["sigma"], exact, 0.798)
 
 
+@pytest.mark.slow
 def test_a_gaussian_mean_is_conditioned_with_the_effects():
     def model():
         sigma, mu = numpyro.sample("sigma", dist.HalfNormal()), numpyro.sample("mu", dist.Normal())
@@ -148,6 +154,7 @@ def test_a_gaussian_mean_is_conditioned_with_the_effects():
     assert_mean(p["mu"] - 2 / (1 + p["sigma"] ** 2 / 4), 0.0, 0.1)
 
 
+@pytest.mark.slow
 def test_redundant_rows_with_keep():
     def model():
         numpyro.sample(
@@ -181,6 +188,7 @@ def test_keep_refuses_elsewhere(model, options, error, message):
         coarea.sample(model().constrain(**options), seed=1)
 
 
+@pytest.mark.slow
 def test_one_scalar_is_kept_under_a_curved_constraint():
     def scaled():
         sigma = numpyro.sample("sigma", dist.LogNormal(-0.5, 0.5))

@@ -23,6 +23,7 @@ def first_target(model, method="auto"):
     return coarea.prepare(model, seed=0, method=method).reduction.target
 
 
+@pytest.mark.slow
 def test_a_tight_observation_is_lifted_with_no_change_to_the_model():
     model = coarea.from_numpyro(funnel, 1e-6)
     trace = coarea.sample(model, draws=4000, seed=1, log_likelihood=True)
@@ -39,6 +40,7 @@ def test_a_tight_observation_is_lifted_with_no_change_to_the_model():
     assert not first_target(model, "penalty").rank
 
 
+@pytest.mark.slow
 def test_an_unknown_scale_keeps_its_normaliser():
     def model():
         sigma = numpyro.sample("sigma", dist.LogNormal())
@@ -52,6 +54,7 @@ def test_an_unknown_scale_keeps_its_normaliser():
     assert_mean(np.log(trace.posterior["sigma"]), np.average(u, weights=weights), 0.0)
 
 
+@pytest.mark.slow
 def test_only_the_tight_sum_is_eliminated_beside_a_regression():
     rng = np.random.default_rng(0)
     design, y = rng.standard_normal((500, 10)), rng.standard_normal(500)
@@ -68,6 +71,7 @@ def test_only_the_tight_sum_is_eliminated_beside_a_regression():
     assert first_target(coarea.from_numpyro(model)).rank == 1
 
 
+@pytest.mark.slow
 def test_many_observations_are_lifted_only_if_nuts_is_slow():
     def product(scale):
         a, b = numpyro.sample("a", dist.Normal()), numpyro.sample("b", dist.Normal())

@@ -45,6 +45,7 @@ def quartic(p):
     return (0.75 + p["q"] @ p["q"]) ** 2 - 4 * (p["q"][0] ** 2 + p["q"][1] ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("equation", "measure", "exact", "bugs"),
     [
@@ -58,6 +59,7 @@ def test_torus_written_two_ways(equation, measure, exact, bugs):
     assert_mean(2 * (np.hypot(q[..., 0], q[..., 1]) - 1), exact, *bugs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "tilt", "measure", "exact", "bugs"),
     [
@@ -82,6 +84,7 @@ def linear_gaussian(**options):
     return model.constrain(lambda p: rows @ p["x"], [2, 1], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scale", "method", "mean", "variance", "bug"),
     [
@@ -96,6 +99,7 @@ def test_linear_gaussian(scale, method, mean, variance, bug):
     assert_mean((x[..., 3] - x[..., 3].mean()) ** 2, variance, bug)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", ["conditional", "surface"])
 def test_gammas_given_their_sum_are_dirichlet(measure):
     model = independent(x=dist.Gamma(np.array([2.0, 3.0, 5.0])))
@@ -104,6 +108,7 @@ def test_gammas_given_their_sum_are_dirichlet(measure):
     assert_mean((x**2).sum(-1), 0.4363636, 0.4438266)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "exact", "bugs"),
     [("conditional", 0.6553322, (0.7719996, 0.7036619)), ("surface", 0.7036619, (0.6481712,))],
@@ -114,6 +119,7 @@ def test_product_of_betas(measure, exact, bugs):
     assert_mean(p["x"] + p["y"], exact, *bugs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "exact", "bugs"),
     [("conditional", 0.4444444, (0.435154, 0.3333333)), ("surface", 0.435154, (0.4457352,))],
@@ -129,6 +135,7 @@ def test_hardy_weinberg_curve_on_the_simplex(measure, exact, bugs):
     assert_mean(w[..., 0] + w[..., 1] / 2, 0.5, 0.5323336)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "masses", "exact", "bugs"),
     [
@@ -149,6 +156,7 @@ def test_trimer(measure, masses, exact, bugs):
     assert_mean(bonds.prod(axis=-2).sum(-1) ** 2, exact, *bugs)
 
 
+@pytest.mark.slow
 def test_stiefel_written_with_all_its_entries():
     x = posterior(flat(x=(5, 2)).constrain(lambda p: p["x"].T @ p["x"], np.eye(2)))["x"]
     assert_mean(x[..., 0, 0] ** 4, 3 / 35)
@@ -156,6 +164,7 @@ def test_stiefel_written_with_all_its_entries():
     assert_mean(x[..., :2, :].prod(axis=(-1, -2)), -1 / 140, 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", ["conditional", "surface"])
 def test_table_with_all_its_margins(measure):
     model = independent(x=dist.Gamma(3.0).expand((2, 3)))
@@ -164,6 +173,7 @@ def test_table_with_all_its_margins(measure):
     assert_mean((x**2).sum((-1, -2)), 8.421945, 8.638118)
 
 
+@pytest.mark.slow
 def test_margins_stated_as_two_constraints():
     model = independent(x=dist.Exponential().expand((2, 3)))
     model = model.constrain(lambda p: p["x"].sum(1), [3, 7]).constrain(
@@ -174,11 +184,13 @@ def test_margins_stated_as_two_constraints():
         assert_mean(x[..., 0, column], exact)
 
 
+@pytest.mark.slow
 def test_doubly_centred_normals():
     x = posterior(normal(x=(3, 3)).constrain(margins))["x"]
     assert_mean(x[..., 1, 2] ** 2, 4 / 9, 2 / 3)
 
 
+@pytest.mark.slow
 def test_margins_that_a_simplex_already_meets():
     model = independent(x=dist.Dirichlet(np.ones(3)).expand((2,)))
     x = posterior(model.constrain(margins, [1, 1, 2 / 3, 2 / 3, 2 / 3]))["x"]
@@ -186,6 +198,7 @@ def test_margins_that_a_simplex_already_meets():
     np.testing.assert_allclose(x.sum(-2), 2 / 3)
 
 
+@pytest.mark.slow
 def test_sample_with_fixed_mean_and_variance():
     model = normal(x=5).constrain(lambda p: p["x"].mean(), 1)
     x = posterior(model.constrain(lambda p: p["x"].var(ddof=1), 4))["x"]
@@ -193,6 +206,7 @@ def test_sample_with_fixed_mean_and_variance():
     assert_mean((x[..., 0] - 1) ** 4, 20.48)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "exact", "bugs"),
     [("conditional", 1.72281, (1.69763, 1.646437)), ("surface", 1.646437, (1.72281,))],
@@ -204,6 +218,7 @@ def test_sample_with_fixed_sum_and_product(measure, exact, bugs):
     assert_mean((posterior(model)["x"] ** 2).mean(-1), exact, *bugs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("equation", "measure", "exact", "bugs"),
     [
@@ -224,6 +239,7 @@ def test_observed_sum():
     assert_mean((x - 1.5) ** 2, 0.5, 1.0)
 
 
+@pytest.mark.slow
 def test_simplex_with_a_given_mean():
     model = independent(w=dist.Dirichlet(np.ones(3)))
     w = posterior(model.constrain(lambda p: p["w"] @ np.arange(3.0), 0.5))["w"]
@@ -231,6 +247,7 @@ def test_simplex_with_a_given_mean():
         assert_mean(w[..., cell], exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("measure", "exact"),
     [("conditional", (0.354, 0.327, 0.625)), ("surface", (0.361, 0.324, 0.611))],
@@ -245,6 +262,7 @@ def test_benchmarked_probabilities(measure, exact):
     assert_mean(probabilities[..., 2], exact[2], 0.625 + 0.611 - exact[2])
 
 
+@pytest.mark.slow
 def test_positive_parts_of_a_total():
     model = independent(x=dist.TruncatedNormal(2, 2, low=0), y=dist.TruncatedNormal(1, 2, low=0))
     p = posterior(model.constrain(lambda p: p["x"] + p["y"], 1))
@@ -252,6 +270,7 @@ def test_positive_parts_of_a_total():
     assert min(p["x"].min(), p["y"].min()) > 0
 
 
+@pytest.mark.slow
 def test_measures_mix_by_constraint():
     model = flat(x=(), y=(), z=2).constrain(ellipse, 1.0, measure="surface")
     p = posterior(model.constrain(lambda p: p["z"][0] ** 2 / 9 + p["z"][1] ** 2, 1.0))
@@ -259,6 +278,7 @@ def test_measures_mix_by_constraint():
     assert_mean(p["z"][..., 0] ** 2, 4.5, 3.476396)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", ["conditional", "surface"])
 def test_support_that_depends_on_a_parameter(measure):
     """a ~ Exponential(1) and b ~ Uniform(0, a), on the curve a b = 1."""

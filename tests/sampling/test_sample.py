@@ -51,6 +51,7 @@ def test_the_seed_alone_decides_the_draws(model, monkeypatch):
     np.testing.assert_array_equal(first, posterior(model, 2000)["x"])
 
 
+@pytest.mark.slow
 def test_other_values_scales_data_and_lengths_compile_nothing():
     def build(y, value, scale):
         def model():
@@ -78,6 +79,7 @@ def test_other_values_scales_data_and_lengths_compile_nothing():
     assert_mean(x[..., 0], 2 * 0.6977747, 0.0)  # A von Mises law: 2 I₁(2) / I₀(2).
 
 
+@pytest.mark.slow
 def test_functions_that_differ_in_a_nested_array_are_not_confused():
     def model(weights):
         return normal(x=2).constrain(jax.jit(lambda p: weights @ p["x"]), 1.0)
@@ -133,6 +135,7 @@ def test_divergences_name_the_parameter():
     assert "diverged, at unusual values of 'v'" in warnings_of(model)
 
 
+@pytest.mark.slow
 def test_a_frozen_chain():
     model = coarea.from_log_density(lambda p: jnp.where(p["x"] == 1, 0.0, -jnp.inf), {"x": ()})
     assert "frozen: 'x'" in warnings_of(model, init={"x": 1.0}, draws=100, warmup=0)

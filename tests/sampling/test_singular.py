@@ -13,6 +13,7 @@ from coarea import ImproperError, InfeasibleError, ModelError
 from tests.support import assert_mean, flat, independent, margins, normal, posterior
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("measure", "exact"), [("conditional", 1.0), ("surface", 2.0)])
 def test_cone(measure, exact):
     model = normal(x=3).constrain(lambda p: p["x"] ** 2 @ np.array([1, 1, -1]), measure=measure)
@@ -42,16 +43,19 @@ def test_a_crossing_or_a_cusp_is_improper(model):
         coarea.sample(model(), seed=1)
 
 
+@pytest.mark.slow
 def test_the_figure_eight_has_a_surface_measure():
     x = posterior(flat(x=(), y=()).constrain(figure_eight, measure="surface"))["x"]
     assert_mean(x**2, 0.4403717, 0.3503275)
 
 
+@pytest.mark.slow
 def test_the_soft_figure_eight():
     x = posterior(flat(x=(), y=()).constrain(figure_eight, scale=0.01), 10_000)["x"]
     assert_mean(x**2, 0.2496189, 0.3503275)
 
 
+@pytest.mark.slow
 def test_a_near_crossing_is_proper():
     x = posterior(normal(x=(), y=()).constrain(lambda p: p["x"] * p["y"], 0.01), 10_000)["x"]
     assert_mean(x**2, 0.01 * 99.97389 / 4.721245)  # z K₁(z) / K₀(z)
@@ -62,6 +66,7 @@ def twice_a_circle(p):
     return jnp.stack([gap, 3 * p["x"] * gap])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "exact"),
     [
@@ -76,6 +81,7 @@ def test_rank_that_drops_only_on_the_set(options, exact):
     assert_mean(x**2, exact, *({0.3650268, 0.5, 0.3044766} - {exact}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("measure", "exact"), [("conditional", 1.0), ("surface", 2.0)])
 def test_parallel_vectors(measure, exact):
     model = normal(a=3, b=3).constrain(lambda p: jnp.cross(p["a"], p["b"]), measure=measure)
@@ -151,6 +157,7 @@ def test_a_parameter_that_nothing_confines(model):
         coarea.sample(model(), seed=1)
 
 
+@pytest.mark.slow
 def test_an_adaptive_solver_is_not_sent_to_extremes():
     def end(p):
         return odeint(lambda y, t, k: -k * y, p["a"], jnp.array([0.0, 1.0]), p["k"])[-1]
@@ -161,6 +168,7 @@ def test_an_adaptive_solver_is_not_sent_to_extremes():
     assert_mean(posterior(model.constrain(end, 0.4), 1000)["k"], np.average(k, weights=weights))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*diverged:coarea.SamplingWarning")
 @pytest.mark.parametrize("seed", [1, 6])
 def test_a_mode_against_a_wall(seed):
@@ -188,6 +196,7 @@ def test_a_flat_prior_that_a_constraint_confines():
     assert_mean(posterior(model)["x"], 3.0)
 
 
+@pytest.mark.slow
 def test_an_absolute_value_within_the_quantity():
     model = independent(x=dist.Normal(np.array([0.7, -0.3])))
     x = posterior(model.constrain(lambda p: jnp.abs(p["x"]).sum(), 1.0), 20_000, chains=1)["x"]
@@ -196,6 +205,7 @@ def test_an_absolute_value_within_the_quantity():
     assert_mean(x[..., 0], np.average(grid, weights=stats.norm.pdf(grid, 0.7) * sides), 0.5)
 
 
+@pytest.mark.slow
 def test_a_maximum():
     x = posterior(normal(x=3).constrain(lambda p: p["x"].max(), 1.0), 20_000, chains=1)["x"]
     assert_mean(x.argmax(-1) == 0, 1 / 3, 0.5)
@@ -227,6 +237,7 @@ def spatial(size, sd=np.inf):
     return coarea.from_log_density(log_density, {"x": size, "a": ()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 300])
 def test_a_flat_ridge_is_improper(size):
     model = spatial(size).constrain(lambda p: p["x"][0] - p["x"][1])
@@ -246,11 +257,13 @@ def test_a_flat_ridge_of_non_centred_effects_is_improper_whatever_is_kept():
         coarea.sample(model, seed=1, var_names="s")
 
 
+@pytest.mark.slow
 def test_a_vague_prior_or_a_constraint_confines_a_ridge():
     assert_mean((posterior(spatial(5, sd=1e6))["a"] / 1e6) ** 2, 1.0)
     assert_mean(posterior(spatial(5).constrain(lambda p: p["x"].sum()))["a"] ** 2, 1 / 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [4e-9, 1e-15])
 def test_redundant_soft_rows_at_any_scale(scale):
     x = posterior(normal(x=(3, 3)).constrain(margins, 1.0, scale=scale))["x"]

@@ -23,12 +23,14 @@ from tests.support import (
 both_methods = pytest.mark.parametrize("method", ["manifold", "penalty"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("measure", "exact"), [("conditional", 4.5), ("surface", 3.476396)])
 def test_tight_ellipse_has_the_rigid_limit(measure, exact):
     p = posterior(flat(x=(), y=()).constrain(ellipse, 1.0, scale=1e-4, measure=measure))
     assert_mean(p["x"] ** 2, exact, 4.5 + 3.476396 - exact)
 
 
+@pytest.mark.slow
 @both_methods
 @pytest.mark.parametrize(
     ("measure", "exact", "bugs"),
@@ -78,6 +80,7 @@ def test_skewed_noise_and_a_scale_by_name(method):
     assert_mean(p["x"], 1 + 2 * np.euler_gamma, 1 - 2 * np.euler_gamma)
 
 
+@pytest.mark.slow
 @both_methods
 def test_array_scale_with_rigid_elements_and_heavy_tails(method):
     model = normal(x=3).constrain("x", [1, 2, 3], scale=[0.5, 0, 1], noise=dist.StudentT(3))
@@ -97,6 +100,7 @@ def test_array_scale_with_rigid_elements_and_heavy_tails(method):
     np.testing.assert_allclose(x[..., 1], 2)
 
 
+@pytest.mark.slow
 def test_correlated_noise():
     covariance = np.array([[1.0, 0.8], [0.8, 1.0]])
     noise = dist.MultivariateNormal(np.zeros(2), covariance)
@@ -120,6 +124,7 @@ def test_rigid_and_soft_together():
     assert_mean(posterior(model)["x"][..., 0], (1.5 + 200) / (1.5 + 100), 2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-8, 1e-3])
 def test_redundant_margins_at_a_tiny_scale(scale):
     model = independent(x=dist.Gamma(3.0).expand((2, 3)))
@@ -127,6 +132,7 @@ def test_redundant_margins_at_a_tiny_scale(scale):
     assert_mean(x[..., 0, 1], 0.7177081, 0.6985496)
 
 
+@pytest.mark.slow
 def test_cost_does_not_grow_as_the_scale_shrinks():
     costs = []
     for scale in 10.0 ** -np.arange(2, 9):

@@ -36,6 +36,7 @@ def entangled(rows):
     return rows + 0.6 * jnp.append(0.0, rows[:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("measure", "exact"), [("conditional", 4.5), ("surface", 3.476396)])
 def test_independent_ellipses(measure, exact):
     """Enough of them that the search for starts and components is sparse too."""
@@ -43,6 +44,7 @@ def test_independent_ellipses(measure, exact):
     assert_mean((x**2).mean(axis=2), exact, 3.476396 + 4.5 - exact)
 
 
+@pytest.mark.slow
 def test_a_band_with_a_dense_row_and_a_dense_column():
     shapes = {"x": 40, "y": 40, "shift": (), "total": ()}
     model = coarea.from_log_density(lambda p: -0.5 * (p["shift"] / 0.05) ** 2, shapes)
@@ -53,6 +55,7 @@ def test_a_band_with_a_dense_row_and_a_dense_column():
     assert_mean(draws["shift"] ** 2, 0.05**2)
 
 
+@pytest.mark.slow
 def test_many_observations_with_an_unknown_scale():
     data = np.random.default_rng(0).normal(1.0, 0.7, 60)
     model = normal(mu=(), s=()).constrain(
@@ -66,6 +69,7 @@ def test_many_observations_with_an_unknown_scale():
     assert_mean(draws["s"], np.average(s, weights=weights))
 
 
+@pytest.mark.slow
 def test_a_sum_is_eliminated():
     sds = np.linspace(0.5, 2, 2000)
     model = coarea.from_log_density(lambda p: -0.5 * jnp.sum((p["x"] / sds) ** 2), {"x": 2000})
@@ -73,6 +77,7 @@ def test_a_sum_is_eliminated():
     assert_mean(x[..., :100].mean(axis=2), 2000 * (sds[:100] ** 2).mean() / (sds @ sds), 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [None, 1e-7])
 def test_a_large_table_with_redundant_margins(scale):
     model = normal(x=(50, 50)).constrain(margins, scale=scale)
@@ -106,6 +111,7 @@ def test_structure_is_found_through_a_numpyro_scan():
     assert solver_of(coarea.from_numpyro(series).constrain("seen", 1.0)) == "banded"
 
 
+@pytest.mark.slow
 def test_a_problem_beyond_the_dense_limit_takes_steps():
     assert solver_of(large_problems.chain(4000)) == "banded"
     trace = coarea.sample(large_problems.state_space(4000), draws=3, warmup=12, chains=1, seed=1)
@@ -114,6 +120,7 @@ def test_a_problem_beyond_the_dense_limit_takes_steps():
     assert trace.sample_stats["acceptance_rate"].mean() > 0.1
 
 
+@pytest.mark.slow
 def test_a_sparse_set_with_countless_mirror_images():
     model = coarea.from_log_density(
         lambda p: -0.5 * jnp.sum((p["x"] - 0.5) ** 2 + p["y"] ** 2), {"x": 40, "y": 40}
@@ -122,6 +129,7 @@ def test_a_sparse_set_with_countless_mirror_images():
     assert_mean((x > 0).mean(axis=2), 0.7502863, 0.5, 1.0)
 
 
+@pytest.mark.slow
 def test_one_equation_with_two_roots_among_many():
     model = coarea.from_log_density(
         lambda p: -0.5 * (jnp.sum((p["x"] - 0.3) ** 2) + p["y"] ** 2), {"x": 230, "y": ()}
@@ -130,6 +138,7 @@ def test_one_equation_with_two_roots_among_many():
     assert_mean(x[..., 17] > 0, 1 / (1 + np.exp(-0.6)), 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "size"), [(4, 160), (6, 120)])
 def test_an_ill_conditioned_band_is_solved_densely(order, size):
     model = normal(x=size).constrain(lambda p: jnp.diff(p["x"], order))
@@ -139,12 +148,14 @@ def test_an_ill_conditioned_band_is_solved_densely(order, size):
     assert_mean((x**2).sum(axis=2), order, order + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "size"), [(8, 150), (6, 600), (3, 6000)])
 def test_equations_that_rounding_would_decide_are_refused(order, size):
     with pytest.raises(coarea.ModelError, match=r"nearly dependent|loses rank"):
         coarea.sample(normal(x=size).constrain(lambda p: jnp.diff(p["x"], order)), seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", [-3.0, -3.5])
 def test_roots_with_no_mass_do_not_count_as_components(root):
     model = coarea.from_log_density(
@@ -190,6 +201,7 @@ def test_auto_lifts_where_a_penalty_would_bend(model, solver):
     assert solver_of(model()) == solver
 
 
+@pytest.mark.slow
 def test_two_ridges_of_many_observations_get_their_weights():
     x = np.random.default_rng(0).standard_normal(150)
     y = x + 0.03 * np.random.default_rng(1).standard_normal(150)

@@ -47,6 +47,7 @@ def plain_cost(scale):
     return cost(np.ones(6), np.ones(3), scale)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.integers(-9, 9), min_size=9, max_size=9), st.sampled_from([0.0, 1e-4]))
 def test_any_units(exponents, scale):
@@ -98,6 +99,7 @@ def test_values_scales_and_starts_of_any_kind(kind):
     np.testing.assert_allclose(x[..., 1], 4.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [curve, *(lambda s=s: funnel(s) for s in (1.0, 0.2, 1e-2, 1e-4, 1e-8, None))]
 )
