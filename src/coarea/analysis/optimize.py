@@ -156,6 +156,7 @@ def _objective(problem: _Problem, position: Array) -> Array:
         replace(target, surface=None).log_density(position)
         - sum(density.log_terms(coordinates)[1].values())
         - jnp.log(density.scales(coordinates)[target.lifted_rows]).sum()
+        - target.log_stretch(position)
         + problem.gram * target.surface_term(coordinates)
     )
 

@@ -54,6 +54,8 @@ class Constraint:
     keep: tuple[str, ...] = field(metadata={"static": True})
     period: float = field(default=0.0, metadata={"static": True})
     """Of a quantity that is an angle."""
+    has_heavy_tails: bool = field(default=False, metadata={"static": True})
+    """Whether the density of its noise, if it has any, falls only like a power."""
     noise_law: Aside = field(default_factory=Aside)
     """The distribution behind `noise`, to draw from."""
 
@@ -153,6 +155,10 @@ def state_constraint(
     whole = Constraint(traced, value, None, None, np.arange(len(value)), name, shape, measure, keep)
     whole = replace(whole, noise_law=Aside(noise))
     log_noise = None if noise is None else _trace_noise(noise, shape, name)
+    if log_noise is not None:
+        # A thousand scales out, Student's t with 15 degrees of freedom has lost 90 nats.
+        is_heavy = np.max([log_noise(np.full(shape, x)).mean() for x in (-1e3, 1e3)]) > -90
+        whole = replace(whole, has_heavy_tails=bool(is_heavy))
 
     if hasattr(scale, "log_prob"):
         raise ModelError(

@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from coarea.compilation import Rowwise
 from coarea.geometry.feasible import Descent, descend
 from coarea.geometry.rank import row_sizes
-from coarea.model.constraint import log_standard_normal
+from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.planning.gaussian import Gaussian, fit_gaussian
 from coarea.planning.probe import Probe, are_defined
@@ -65,14 +66,17 @@ class Landscape:
         return self.tight[self.survey.scales[0, self.tight] < limits]
 
     def log_penalised(self, points: np.ndarray, ignored: np.ndarray) -> np.ndarray:
-        """The log density with a normal penalty for each soft row that is not `ignored`."""
+        """The log density with the penalty of each soft row that is not `ignored`."""
         rows = np.setdiff1d(self.soft, ignored)
         log_density = self.probe.log_density(points)[0]
         if len(rows):
-            residuals, scales = (x[:, rows] for x in self.probe.rows(points)[::2])
-            log_density = (
-                log_density + log_standard_normal(residuals / scales) - np.log(scales).sum(1)
-            )
+            residuals, _, scales = self.probe.rows(points)
+            log_density = log_density - np.log(scales[:, rows]).sum(axis=1)
+            for c in (x for x in self.density.constraints if x.is_soft):
+                own = self.density.rows_of(c)
+                noise = np.where(np.isin(own, rows), residuals[:, own] / scales[:, own], 0.0)
+                log_noise = Rowwise(Constraint.log_noise, c, c.size, 1) if c.noise else c.log_noise
+                log_density += log_noise(noise)
         return np.where(np.isnan(log_density), -np.inf, log_density)
 
     def scatter(

@@ -91,8 +91,8 @@ def _pays(starts: Starts, constraint: Constraint) -> bool:
         most = _BEND_IF_FREE if constraint.has_free_scale else _BEND
         can_lift = n > 0 and not is_linear and landscape.probe.size < MAX_DENSE
         return can_lift and _bend(starts, constraint, rows) > most
-    # An unknown scale makes a funnel of a penalty.
-    if constraint.has_free_scale:
+    # An unknown scale makes a funnel of a penalty, and so does a heavy tail.
+    if constraint.has_free_scale or (constraint.has_heavy_tails and rows[0] in landscape.tight):
         return True
     _, jacobians, scales = landscape.probe.rows(starts.points[:16])
     slopes = jacobians[:, rows] * starts.scale / scales[:, rows, None]

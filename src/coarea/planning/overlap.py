@@ -65,7 +65,12 @@ class Overlap:
         landscape, scale = self._landscape, component.metric.scale[: self._size]
         ours, theirs = component.positions[:, : self._size], positions[-4:, : self._size]
         is_apart = (theirs > ours.max(axis=0)).all(axis=0) | (theirs < ours.min(axis=0)).all(axis=0)
-        shifted = theirs + is_apart * (ours.mean(axis=0) - theirs.mean(axis=0))
+        shift = is_apart * (ours.mean(axis=0) - theirs.mean(axis=0))
+        # A few draws may not show how wide their region is: it may reach all the way.
+        room = np.log(
+            np.maximum(np.abs(shift), landscape.gaussian.scale * is_apart).clip(scale) / scale
+        )
+        shifted = theirs + shift
         landed = descend(landscape.probe.linearise(landscape.rigid), shifted, scale, 20, 1e-9)
         conditioned = landscape.varying_rows(
             [not c.is_soft and c.measure != "surface" for c in landscape.density.constraints]
@@ -75,7 +80,7 @@ class Overlap:
             slopes = row_norms(landscape.probe.linearise(conditioned)(points)[1] * scale)
             return landscape.log_penalised(points, landscape.rigid) - np.log(slopes).sum(axis=1)
 
-        gains = log_masses(landed.points) - log_masses(theirs)
+        gains = log_masses(landed.points) - log_masses(theirs) - room.sum()
         return float(gains.min()) if landed.feasible.all() and np.isfinite(gains).all() else 0.0
 
     def is_visited(self, component: Component, points: np.ndarray) -> bool:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 from jax import Array
@@ -46,9 +46,8 @@ class Reduction:
         residuals, jacobians, scales = self.starts.landscape.probe.rows(points)
         # Under a scale smaller than the residual's rounding, the quotient would be rounding too.
         is_met = np.abs(residuals) < 1e-12 * row_norms(jacobians * self.starts.scale)
-        return np.hstack(
-            [points, np.where(is_met, 0.0, residuals / scales)[:, self.target.lifted_rows]]
-        )
+        noise = np.where(is_met, 0.0, residuals / scales)[:, self.target.lifted_rows]
+        return np.hstack([points, np.where(self.target.is_stretched, np.arcsinh(noise), noise)])
 
     @cached_property
     def scale(self) -> np.ndarray:
@@ -158,7 +157,11 @@ def build_target(starts: Starts, method: Method) -> ReducedTarget:
     may_depend = among.rank < len(tight) or len(tight) > _MAX_NEWTON_ROWS
     share = 5e-8 if isinstance(gram, Dense) and among.rank < len(tight) else 1e-11
     is_lost = may_depend and np.isin(noisy, landscape.tighter_than(share)).any()
-    is_flat = not (is_lost or is_delicate or redundancy) and np.isin(rows, landscape.linear).all()
+    is_stretched = any(c.has_heavy_tails for c in compress(density.constraints, lifted))
+    is_flat = (
+        not (is_lost or is_delicate or redundancy or is_stretched)
+        and np.isin(rows, landscape.linear).all()
+    )
 
     by_area = landscape.varying_rows([c.measure == "surface" for c in density.constraints])
     surface, rounding = _surface(starts, by_area), starts.rounding()[rows]

@@ -55,6 +55,15 @@ class ReducedTarget:
         return self.density.rows_where(list(self.lifted))
 
     @property
+    def is_stretched(self) -> np.ndarray:
+        """For each lifted row, whether its noise is the sinh of its coordinate.
+
+        That makes a heavy tail an exponential one, which NUTS crosses in a few steps.
+        """
+        heavy = self.density.rows_where([c.has_heavy_tails for c in self.density.constraints])
+        return np.isin(self.lifted_rows, heavy)
+
+    @property
     def n_lifted(self) -> int:
         return len(self.lifted_rows)
 
@@ -88,7 +97,13 @@ class ReducedTarget:
 
     def lift(self, coordinates: Array) -> Array:
         residuals, scales = self.density.residuals(coordinates), self.density.scales(coordinates)
-        return jnp.append(coordinates, (residuals / scales)[self.lifted_rows])
+        noise = (residuals / scales)[self.lifted_rows]
+        return jnp.append(coordinates, jnp.where(self.is_stretched, jnp.arcsinh(noise), noise))
+
+    def log_stretch(self, position: Array) -> Array:
+        """The log Jacobian from the lifted coordinates to their noise."""
+        stretched = position[self.density.layout.size + np.flatnonzero(self.is_stretched)]
+        return jnp.logaddexp(stretched, -stretched).sum() - np.log(2) * len(stretched)
 
     def coordinates(self, position: Array) -> Array:
         return position[: self.density.layout.size]
@@ -105,6 +120,8 @@ class ReducedTarget:
             total += constraint.log_noise(noise)
             if constraint.has_free_scale:
                 total = jnp.where(jnp.all(scale > 0), total, -jnp.inf)
+        if self.is_stretched.any():
+            total += self.log_stretch(position)
         return total + self.surface_term(coordinates)
 
     def surface_term(self, coordinates: Array) -> Array:
@@ -135,7 +152,9 @@ class ReducedTarget:
         start = self.density.layout.size
         for constraint, lifted in zip(self.density.constraints, self.lifted, strict=True):
             if constraint.is_soft:
-                soft.append((constraint, position[start:][: constraint.size] if lifted else None))
+                own = position[start:][: constraint.size] if lifted else None
+                is_stretched = own is not None and constraint.has_heavy_tails
+                soft.append((constraint, jnp.sinh(own) if is_stretched else own))
                 start += lifted * constraint.size
         return soft
 
