@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -175,3 +176,36 @@ def test_a_constraint_that_is_an_outlier_does_not_pass_for_rigid():
     model = normal(x=()).constrain("x", 9.0, scale=0.02, noise=dist.StudentT(3.0))
     assert "passes for rigid" not in coarea.compare(model, seed=1, draws=1000).verdict
     assert coarea.optimize(model, seed=1).values["x"] < 1
+
+
+@pytest.mark.slow
+def test_all_labellings_of_a_mixture_get_equal_weight():
+    data = np.random.default_rng(0).normal(np.repeat([-5.0, 0.0, 6.0], [30, 20, 25]))
+
+    def log_density(p):
+        each = dist.Normal(p["means"], jnp.exp(p["logs"])).log_prob(data[:, None])
+        prior = -0.5 * (jnp.sum((p["means"] / 8) ** 2) + p["logs"] @ p["logs"])
+        return prior + jax.nn.logsumexp(each, axis=1).sum()
+
+    model = coarea.from_log_density(log_density, {"means": 3, "logs": 3})
+    for seed in range(2):
+        orders = np.argsort(posterior(model, 2000, seed)["means"]) @ [9, 3, 1]
+        assert len(np.unique(orders)) == 6
+        assert_mean(orders == 5, 1 / 6, 1 / 4)
+
+
+@pytest.mark.slow
+def test_the_one_frequency_among_many_false_ones():
+    rng = np.random.default_rng(1)
+    times = rng.uniform(0, 100, 40)
+    data = rng.normal(np.sin(2 * np.pi * 0.29 * times), 0.6)
+
+    def log_density(p):
+        phases = 2 * np.pi * p["f"] * times
+        fit = p["a"][0] * jnp.sin(phases) + p["a"][1] * jnp.cos(phases)
+        return -0.5 * (p["a"] @ p["a"] + jnp.sum(((data - fit) / 0.6) ** 2))
+
+    supports = {"f": dist.constraints.unit_interval}
+    model = coarea.from_log_density(log_density, {"f": (), "a": 2}, supports=supports)
+    for seed in range(6):
+        assert (abs(posterior(model, 1000, seed)["f"] - 0.29) < 0.01).all()

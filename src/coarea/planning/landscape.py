@@ -117,6 +117,17 @@ class Landscape:
         scores[n_near:][np.abs(offsets).max(axis=2) < np.minimum(3, room.max())] = -np.inf
         return points[np.arange(count), np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)]
 
+    def highest(self, count: int) -> np.ndarray:
+        """The best of as many points as 10 ms allow, for a density with many narrow modes."""
+        if len(self.binding):  # A height says little until a point is on the set.
+            return np.zeros((0, self.probe.size))
+        tries = int(np.clip(3e6 // (self.probe.size + self.density.traced_terms.work), count, 4000))
+        near = self.rng.uniform(-2, 2, (tries, self.probe.size))
+        points = np.vstack(
+            [near, self.gaussian.draw(self.rng, tries, np.resize([1.0, 3.0], tries))]
+        )
+        return points[np.argsort(-self.log_penalised(points, self.binding))[:count]]
+
     def settle(self, points: np.ndarray, scale: np.ndarray) -> tuple[Descent, np.ndarray]:
         """Project on the rigid rows and near the tight ones; say where a chain could start.
 

@@ -60,8 +60,8 @@ class Plan:
         # another. With the moves on while it is fitted, it serves them all.
         if self.moves.names and len(logs) > 1 and np.ptp(logs, axis=0).max() > np.log(10):
             usual = usual._replace(moves_from=Phase.METRIC.value)
-        # Corners end many trajectories. With no move to get round them, a draw takes three.
-        repeats = 3 if self.max_halvings < MAX_HALVINGS and len(logs) == 1 else 1
+        # Corners end many trajectories, so a draw takes several; fewer if moves help it round.
+        repeats = 1 if self.max_halvings == MAX_HALVINGS else 2 if self.moves.names else 3
         return usual._replace(max_halvings=self.max_halvings, repeats=repeats)
 
     def starts(self, chains: int) -> tuple[np.ndarray, list[Component | None], np.ndarray]:

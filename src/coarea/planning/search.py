@@ -47,6 +47,11 @@ class Census:
         return bool((self.labels != UNPLACED).all())
 
     @property
+    def n_weighty(self) -> int:
+        """How many components seem to have over a thousandth of the heaviest one's mass."""
+        return sum(x.log_mass > self.components[0].log_mass - 7 for x in self.components)
+
+    @property
     def is_single(self) -> bool:
         return self.is_complete and len(self.components) == 1
 
@@ -86,12 +91,25 @@ class Search:
         given, others = np.split(starts.points, [starts.n_given])
         return self.reduction.positions(np.vstack([given[:_MAX_GIVEN], self._share(others)]))
 
-    def fresh_starts(self) -> np.ndarray:
-        """New ones, which owe nothing to what has been found."""
+    def fresh_starts(self, census: Census) -> np.ndarray:
+        """The highest of very many, dispersed ones, and some that are found ones shuffled."""
         landscape, scale = self.reduction.starts.landscape, self.reduction.starts.scale
-        descent, usable = landscape.settle(dispersed(landscape), scale)
-        points = self._share(descent.points[usable])
-        return self.reduction.positions(points) if len(points) else self.first_starts()
+        rng, layout, count = landscape.rng, landscape.density.layout, self._followers // 2
+        shuffled = []
+        for index in rng.integers(len(census.components), size=count):
+            # Parameters of one length are shuffled alike, as the labels of a mixture are.
+            parts = layout.unravel(census.components[index].positions[-1, : layout.size])
+            orders = {len(x): rng.permutation(len(x)) for x in parts.values() if x.ndim}
+            shuffled.append(
+                np.hstack([np.ravel(x[orders[len(x)]] if x.ndim else x) for x in parts.values()])
+            )
+        points = np.vstack([landscape.highest(count), self._share(dispersed(landscape)), shuffled])
+        descent, usable = landscape.settle(points, scale)
+        return (
+            self.reduction.positions(descent.points[usable])
+            if usable.any()
+            else self.first_starts()
+        )
 
     def explore(
         self, pilots: Pilots, starts: np.ndarray, leaders: int, known: Census | None = None
@@ -101,8 +119,8 @@ class Search:
         round_up = _RoundUp(self, pilots, flock + [_Pilot(x) for x in starts], known)
         if not known:
             round_up.lead(round_up.pending[0])
-        # The other half of the budget is for the moves.
-        while (pending := round_up.pending) and pilots.budget.has_left(0.5):
+        # The rest of the budget is for the moves.
+        while (pending := round_up.pending) and pilots.budget.has_left(0.3):
             if not (ripe := [x for x in pending if x.is_ripe]):
                 least = min(x.rounds for x in pending)
                 round_up.follow([x for x in pending if x.rounds == least])

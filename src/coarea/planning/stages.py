@@ -18,10 +18,11 @@ from itertools import groupby
 import numpy as np
 
 from coarea.errors import CoareaError, ImproperError, ModelError
+from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
 from coarea.planning.atlas import MAX_JUMPED, can_chart, fit_atlas
-from coarea.planning.components import Component
+from coarea.planning.components import Component, is_negligible
 from coarea.planning.crossing import bottleneck, cross, longer
 from coarea.planning.gaussian import Gaussian
 from coarea.planning.gaussian_block import GaussianBlock
@@ -171,54 +172,67 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
     def planned(moves: Moves, is_weighted: bool = True) -> Plan:
         warnings = plan.warnings + (() if is_weighted else (_unweighted(reduction, shown),))
         done = partial(replace, plan, moves=moves, census=shown, is_weighted=is_weighted)
-        return done(
-            gradients=budget.spent, max_halvings=pilots.settings.max_halvings, warnings=warnings
-        )
+        halvings = pilots.settings.max_halvings
+        return done(gradients=budget.spent, max_halvings=halvings, warnings=warnings)
 
     def jumps(components: list[Component]) -> Moves:
         symmetries = pilots.moves.symmetries or mirror_images(reduction.starts.landscape)
         return Moves(symmetries, fit_atlas(reduction, components))
 
-    if census.is_single:
+    # Where they are many or large, or meet in corners, symmetries may make them few.
+    has_corners = pilots.settings.max_halvings < MAX_HALVINGS
+    is_large = pilots.dimension > MAX_JUMPED and not census.is_single
+    if (has_corners or is_large or not census.is_complete) and (
+        symmetries := all_symmetries(reduction.starts.landscape, census.components[0].steps)
+    ):
+        pilots = pilots.with_moves(Moves(symmetries))
+        starts = np.vstack([search.fresh_starts(census), census.ends[census.labels != NEGLIGIBLE]])
+        census = search.explore(pilots, starts, _FEW)
+
+    if found.census.is_single and census.is_single:
         if not (can_chart(reduction, 8) and (slow := bottleneck(pilots, reduction, census))):
             return planned(pilots.moves)
         return planned(jumps([slow]))
 
-    # Where they are many or large, symmetries may make them few.
-    steps = census.components[0].steps
-    suits_jumps = census.is_complete and pilots.dimension <= MAX_JUMPED
-    if not suits_jumps and (symmetries := all_symmetries(reduction.starts.landscape, steps)):
-        pilots = pilots.with_moves(Moves(symmetries))
-        census = search.explore(pilots, census.ends[census.labels != NEGLIGIBLE], _FEW)
-
-    # Where there are several, there may be more. Fresh starts must stop finding any.
-    idle = 0
-    for _ in range(_BATCHES):
-        if not budget.has_left(0.7):
-            break
-        count = len(census.components)
-        census = search.explore(pilots, search.fresh_starts(), _LISTED - count, census)
-        idle = (idle + 1) * (len(census.components) <= count)
-        if idle == 2 or not census.is_complete:
-            break
-    shown = shown if pilots.is_moving else census
+    census, is_listed = _listed(search, pilots, census)
+    # Users are shown the components as trajectories see them, unless far heavier ones turned up.
+    if not pilots.is_moving or is_negligible(shown.components[0].mass.high, census.components):
+        shown = census
     if census.is_single:
         return planned(pilots.moves)
 
-    fallback = None
-    if census.is_complete and can_chart(reduction, len(census.components)):
+    jumping, is_linked = pilots, False
+    if can_chart(reduction, len(census.components)) and census.is_complete:
         jumping = pilots.with_moves(jumps(longer(pilots, census)))
         is_linked, is_quick = cross(jumping, census.components)
-        if is_quick:
+        if is_quick and is_listed:
             return planned(jumping.moves)
-        fallback = jumping.moves if is_linked else None
 
     if excursions := tune_loosening(reduction, census, seed, pilots):
         loosening = pilots.with_moves(pilots.moves._replace(loosening=excursions))
-        is_linked, is_quick = cross(loosening, census.components)
-        if is_quick or (is_linked and not fallback):
+        does_link, is_quick = cross(loosening, census.components)
+        if is_quick or (does_link and not (is_linked and is_listed)):
             return planned(loosening.moves)
-    return planned(fallback) if fallback else planned(pilots.moves, is_weighted=False)
+    # Jumps among a part of the components would make the chains agree, so only a warning can tell.
+    return planned((jumping if is_linked else pilots).moves, is_linked and is_listed)
+
+
+def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, bool]:
+    """With what fresh starts find, and whether they stopped finding more within the budget."""
+    idle = 0
+    for _ in range(_BATCHES):
+        if idle == 2 or not pilots.budget.has_left(0.5):
+            break
+        count, best = census.n_weighty, census.components[0]
+        starts = search.fresh_starts(census)
+        census = search.explore(pilots, starts, _LISTED - len(census.components), census)
+        is_idle = census.n_weighty <= count and census.components[0].log_mass < best.log_mass + 7
+        idle = (idle + 1) * is_idle
+        if not census.is_complete:
+            return census, False
+    # If every component was reached twice, few starts lead to any other (Good 1953).
+    reached = np.bincount(census.labels[census.labels >= 0])[: census.n_weighty]
+    return census, census.is_complete and bool(idle or reached.min() > 1)
 
 
 def _proper(
@@ -264,8 +278,8 @@ def _unweighted(reduction: Reduction, census: Census) -> str:
     names = dict.fromkeys(repr(c.name) for c in reduction.target.density.constraints)
     return (
         f"The weights of the components or modes are unknown. Pilot chains stayed apart in "
-        f"{'more than ' * (not census.is_complete)}{len(census.components)} of them"
+        f"at least {len(census.components)} of them"
         f"{' under ' * bool(names)}{', '.join(names)}, and no move was seen to link them all. So "
-        "each chain describes only the one that it is in. Choose the one you mean with bounds or "
+        "the draws may misweight them, or miss some. Choose the one you mean with bounds or "
         "with one more constraint. If they are mirror images, any one may do."
     )
