@@ -118,6 +118,15 @@ def test_countless_components_get_draws_and_a_warning_within_the_budget():
 
 
 @pytest.mark.slow
+def test_many_light_roots_are_not_dropped_one_combination_at_a_time():
+    """Each equation's second root has a twentieth of its mass."""
+    model = normal(x=60).constrain(lambda p: (p["x"] - 2.45) * p["x"])
+    plan = coarea.prepare(model, seed=1)
+    assert len(plan.components) > 1
+    assert plan.warnings or "loosening" in plan.moves.names
+
+
+@pytest.mark.slow
 def test_the_search_takes_no_more_than_the_run():
     model = normal(x=300).constrain(lambda p: p["x"] @ jnp.tanh(p["x"]), 180.0)
     trace = coarea.sample(model, seed=1)

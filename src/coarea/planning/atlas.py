@@ -10,8 +10,8 @@ from coarea.mcmc.jumps import Atlas
 from coarea.planning.components import Component, two_groups
 from coarea.planning.reduction import Reduction
 
-# A jump reads every chart's n × n matrix, so these bound its cost and its memory.
-_MAX_CHARTS, _MAX_ENTRIES = 256, 30_000_000
+# A jump reads every chart's n × n matrix, which takes a few milliseconds at these limits.
+_MAX_CHARTS, _MAX_ENTRIES = 256, 1_000_000
 # Charts leave out the lifted noise of more observations than this, which follows from the rest.
 _MAX_CHARTED_NOISE = 100
 MAX_CURVED_DIMENSION = 8
@@ -21,7 +21,7 @@ MAX_JUMPED = 100
 
 
 def can_chart(reduction: Reduction, count: int) -> bool:
-    """Whether an atlas of this many components fits in memory."""
+    """Whether an atlas of this many components is quick enough."""
     return count * _charted(reduction).target.size ** 2 <= _MAX_ENTRIES
 
 

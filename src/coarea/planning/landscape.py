@@ -97,7 +97,8 @@ class Landscape:
         """Points that owe little to the Gaussian, which may have been fitted to one mode of many.
 
         A quarter lie near the origin, and the rest up to a hundred widths away. Each is the most
-        promising of several: the highest, or the one that falls least for its distance.
+        promising of several: the highest, or the one that falls least for its distance. The most
+        promising of all comes last, where any even share of the points includes it.
         """
         gaussian, size, n_near = self.gaussian, self.probe.size, count // 4
         # All these evaluations together take about a millisecond.
@@ -115,7 +116,9 @@ class Landscape:
         scores[n_near:] /= np.sum(offsets**2, axis=2)
         # Close to the centre, any point falls little.
         scores[n_near:][np.abs(offsets).max(axis=2) < np.minimum(3, room.max())] = -np.inf
-        return points[np.arange(count), np.nan_to_num(scores, nan=-np.inf).argmax(axis=1)]
+        scores = np.nan_to_num(scores, nan=-np.inf)
+        order = np.append(np.arange(n_near), n_near + np.argsort(scores[n_near:].max(axis=1)))
+        return points[order, scores.argmax(axis=1)[order]]
 
     def highest(self, count: int) -> np.ndarray:
         """The best of as many points as 10 ms allow, for a density with many narrow modes."""

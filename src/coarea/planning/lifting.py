@@ -59,7 +59,11 @@ def may_be_tight(term: NormalTerm, starts: Starts, pilot: Callable[[], Component
     if m > n:
         if m * n > _TALL_ENTRIES or (seen := pilot()) is None:
             return False
-        return seen.steps * seen.autocorrelation_time > _SLOW * seen.positions.shape[1]
+        # A lifted trajectory costs about 30 gradients, however short the written ones are.
+        return (
+            seen.steps > 30
+            and seen.steps * seen.autocorrelation_time > _SLOW * seen.positions.shape[1]
+        )
     # Rough fits stop where they meet a ridge, and so lie as many widths apart as it is thin.
     thinness = np.max(np.ptp(gaussian.centres, axis=0) / gaussian.scale)
     if term.is_straight and not term.has_free_scale:

@@ -92,24 +92,54 @@ class Search:
         return self.reduction.positions(np.vstack([given[:_MAX_GIVEN], self._share(others)]))
 
     def fresh_starts(self, census: Census) -> np.ndarray:
-        """The highest of very many, dispersed ones, and some that are found ones shuffled."""
-        landscape, scale = self.reduction.starts.landscape, self.reduction.starts.scale
-        rng, layout, count = landscape.rng, landscape.density.layout, self._followers // 2
-        shuffled = []
-        for index in rng.integers(len(census.components), size=count):
-            # Parameters of one length are shuffled alike, as the labels of a mixture are.
-            parts = layout.unravel(census.components[index].positions[-1, : layout.size])
-            orders = {len(x): rng.permutation(len(x)) for x in parts.values() if x.ndim}
-            shuffled.append(
-                np.hstack([np.ravel(x[orders[len(x)]] if x.ndim else x) for x in parts.values()])
-            )
-        points = np.vstack([landscape.highest(count), self._share(dispersed(landscape)), shuffled])
-        descent, usable = landscape.settle(points, scale)
+        """The highest of very many, dispersed ones, and the components with shuffled labels."""
+        landscape, count = self.reduction.starts.landscape, self._followers // 2
+        found = [
+            census.components[x] for x in landscape.rng.integers(len(census.components), size=count)
+        ]
+        points = [
+            landscape.highest(count),
+            self._share(dispersed(landscape)),
+            self._shuffled(found),
+        ]
+        descent, usable = landscape.settle(np.vstack(points), self.reduction.starts.scale)
         return (
             self.reduction.positions(descent.points[usable])
             if usable.any()
             else self.first_starts()
         )
+
+    def variants(self, census: Census) -> np.ndarray:
+        """The heaviest component with shuffled labels, or one coordinate from a pilot elsewhere.
+
+        Among many independent choices, any one combination may be negligible while each choice
+        matters. Only variants that stay apart, and keep most of their density, are given.
+        """
+        landscape, best = self.reduction.starts.landscape, census.components[0]
+        draws, scale = best.positions[:, : landscape.probe.size], self.reduction.starts.scale
+
+        def are_apart(points: np.ndarray) -> np.ndarray:
+            # A normal has lost 18 nats this far out.
+            return np.abs(points - draws.mean(axis=0)) > 6 * draws.std(axis=0) + 1e-4 * scale
+
+        others = census.ends[census.labels != 0, : landscape.probe.size]
+        donors, columns = landscape.rng.permutation(np.argwhere(are_apart(others)))[
+            : self._followers
+        ].T
+        grafts = np.tile(draws[-1], (len(donors), 1))
+        grafts[np.arange(len(donors)), columns] = others[donors, columns]
+        shuffled = self._shuffled([best] * (self._followers // 2))
+        shuffled = np.unique(shuffled[are_apart(shuffled).any(axis=1)], axis=0)
+        if not len(shuffled) + len(grafts):
+            return census.ends[:0]
+        descent, usable = landscape.settle(np.vstack([shuffled, grafts, draws[-1]]), scale)
+        heights = landscape.log_penalised(descent.points, landscape.rigid)
+        is_high = heights > heights[-1] - NEGLIGIBLE_NATS
+        # A shuffle leaves a mixture's weights behind, which may cost any height. Where pilots were
+        # lost in other modes, the best few are tried all the same.
+        is_high[np.argsort(-heights[: len(shuffled)])[: 3 * bool(len(donors))]] = True
+        usable &= is_high & are_apart(descent.points).any(axis=1)
+        return self.reduction.positions(descent.points[usable]) if usable.any() else census.ends[:0]
 
     def explore(
         self, pilots: Pilots, starts: np.ndarray, leaders: int, known: Census | None = None
@@ -129,6 +159,19 @@ class Search:
             else:
                 break
         return round_up.census()
+
+    def _shuffled(self, components: list[Component]) -> np.ndarray:
+        """A draw of each, in which parameters of one length are shuffled alike, as labels are."""
+        landscape, rows = self.reduction.starts.landscape, []
+        layout = landscape.density.layout
+        for component in components:
+            parts = [
+                np.atleast_1d(x)
+                for x in layout.unravel(component.positions[-1, : layout.size]).values()
+            ]
+            orders = {len(x): landscape.rng.permutation(len(x)) for x in parts}
+            rows.append(np.hstack([x[orders[len(x)]].ravel() for x in parts]))
+        return np.array(rows)
 
     def _share(self, points: np.ndarray) -> np.ndarray:
         count = min(self._followers, len(points))

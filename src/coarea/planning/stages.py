@@ -160,7 +160,10 @@ def explore(
     may_hide = len(np.setdiff1d(landscape.binding, landscape.linear)) > 1
     moves = Moves(mirror_images(landscape) if may_hide else None)
     pilots = Pilots(target, target.size, moves, seed, budget)
-    return Exploration(search, pilots, search.explore(pilots, search.first_starts(), _FEW))
+    census = search.explore(pilots, search.first_starts(), _FEW)
+    if census.is_complete and len(starts := search.variants(census)):
+        census = search.explore(pilots, starts, _FEW, census)
+    return Exploration(search, pilots, census)
 
 
 @np.errstate(all="ignore")
@@ -224,7 +227,7 @@ def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, boo
         if idle == 2 or not pilots.budget.has_left(0.5):
             break
         count, best = census.n_weighty, census.components[0]
-        starts = search.fresh_starts(census)
+        starts = np.vstack([search.fresh_starts(census), search.variants(census)])
         census = search.explore(pilots, starts, _LISTED - len(census.components), census)
         is_idle = census.n_weighty <= count and census.components[0].log_mass < best.log_mass + 7
         idle = (idle + 1) * is_idle

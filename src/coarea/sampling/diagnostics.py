@@ -98,7 +98,7 @@ def diagnose(
         yield (
             f"R-hat is {rhat.max():.3f} for {label(suspects[rhat.argmax()])!r}, above {_MAX_RHAT}: "
             "the chains, or their halves, disagree. Raise `draws` and `warmup`; if it stays high, "
-            "look for several modes or a parameter that nothing identifies."
+            "look for several modes, or for flat priors that leave the posterior improper."
         )
     if ess.min() < enough:
         yield (
