@@ -282,7 +282,7 @@ def _unweighted(reduction: Reduction, census: Census) -> str:
     return (
         f"The weights of the components or modes are unknown. Pilot chains stayed apart in "
         f"at least {len(census.components)} of them"
-        f"{' under ' * bool(names)}{', '.join(names)}, and no move was seen to link them all. So "
+        f"{' under ' * bool(names)}{', '.join(names)}, and the moves may not reach them all. So "
         "the draws may misweight them, or miss some. Choose the one you mean with bounds or "
         "with one more constraint. If they are mirror images, any one may do."
     )
