@@ -138,6 +138,10 @@ class Problem:
 
 def require_model(model: object, caller: str) -> None:
     check_process()
+    if isinstance(getattr(model, "model", None), Problem):
+        raise ModelError(
+            f"`{caller}` takes a coarea Model, and only `sample` a plan: pass `plan.model`."
+        )
     if not isinstance(model, Problem):
         package = type(model).__module__.partition(".")[0]
         owner = f"{package}'s " * (package != "builtins")

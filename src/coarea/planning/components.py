@@ -91,7 +91,7 @@ def overlaps(
 ) -> np.ndarray:
     """Whether each of some chains, (chains, draws, features), meets the draws of `reference`.
 
-    One does not if its range of any feature lies beyond the other's. The first features are
+    One does not if its median of any feature is outside their range. The first features are
     coordinates, and the rest any functions of them. `scale` is a typical width of each.
     """
     centre = reference.mean(axis=0)
@@ -168,9 +168,10 @@ def _lies_beyond(reference: np.ndarray, others: np.ndarray) -> np.ndarray:
     effective = reference.shape[-2] * (1 - correlation) / (1 + correlation)
     # The projection's error is all the width of a coordinate that is pinned.
     margin = 3 * reference.std(axis=-2, keepdims=True) / np.sqrt(effective) + 1e-5
-    above = others > reference.max(axis=-2, keepdims=True) + margin
-    below = others < reference.min(axis=-2, keepdims=True) - margin
-    return (above.all(axis=1) | below.all(axis=1)).any(axis=1)
+    middle = np.median(others, axis=1, keepdims=True)
+    above = middle > reference.max(axis=-2, keepdims=True) + margin
+    below = middle < reference.min(axis=-2, keepdims=True) - margin
+    return (above | below).any(axis=(1, 2))
 
 
 def _autocorrelation(draws: np.ndarray, lag: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.sparse.csgraph import shortest_path
 
 from coarea.geometry.rank import involved_columns
+from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.planning.atlas import MAX_CURVED_DIMENSION, MAX_JUMPED
 from coarea.planning.components import (
     Component,
@@ -57,7 +58,9 @@ def bottleneck(pilots: Pilots, reduction: Reduction, census: Census) -> Componen
         seen = np.vstack([draws, census.ends[census.labels == 0, :size]])
         return two_groups(seen[:, is_slow]) is not None
 
-    if not (0 < pilots.dimension <= MAX_JUMPED and would_help(component)):
+    # Beyond a corner or in a heavy tail lie places that a leader's few draws do not show.
+    is_rough = pilots.settings.max_halvings < MAX_HALVINGS or len(landscape.yielding)
+    if not (0 < pilots.dimension <= MAX_JUMPED and (is_rough or would_help(component))):
         return None
     # A leader's few draws are only a hint, and jumps take a second compilation.
     return longer(pilots, census)[0] if would_help(longer(pilots, census, 640)[0]) else None

@@ -10,7 +10,7 @@ from coarea.mcmc.adaptation import Phase
 from coarea.mcmc.chain import MAX_HALVINGS, Settings
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
-from coarea.planning.components import Component
+from coarea.planning.components import Component, far_apart
 from coarea.planning.lifting import Method
 from coarea.planning.reduction import Reduction
 from coarea.planning.search import NEGLIGIBLE, Census
@@ -60,8 +60,10 @@ class Plan:
         # another. With the moves on while it is fitted, it serves them all.
         if self.moves.names and len(logs) > 1 and np.ptp(logs, axis=0).max() > np.log(10):
             usual = usual._replace(moves_from=Phase.METRIC.value)
-        # Corners end many trajectories, so a draw takes several; fewer if moves help it round.
-        repeats = 1 if self.max_halvings == MAX_HALVINGS else 2 if self.moves.names else 3
+        # Corners end many trajectories, and heavy tails take many. So a draw gets several, or
+        # fewer if moves help it on.
+        is_rough = self.max_halvings < MAX_HALVINGS or self.reduction.target.is_stretched.any()
+        repeats = (2 if self.moves.names else 3) if is_rough else 1
         return usual._replace(max_halvings=self.max_halvings, repeats=repeats)
 
     def starts(self, chains: int) -> tuple[np.ndarray, list[Component | None], np.ndarray]:
@@ -97,7 +99,9 @@ class Plan:
         owners = np.searchsorted(weights / weights[-1], (np.arange(chains) + 0.5) / chains)
         positions = []
         for index, count in zip(*np.unique(owners, return_counts=True), strict=True):
-            ends = census.ends[census.labels == index][:count]
+            # Chains that start far apart have the best chance to disagree.
+            ends, scale = census.ends[census.labels == index], census.components[index].metric.scale
+            ends = ends[far_apart(ends / scale, min(count, len(ends)))]
             positions.append(ends[np.arange(count) * len(ends) // count])
         return np.vstack(positions), owners
 

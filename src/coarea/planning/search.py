@@ -46,10 +46,9 @@ class Census:
     def is_complete(self) -> bool:
         return bool((self.labels != UNPLACED).all())
 
-    @property
-    def n_weighty(self) -> int:
-        """How many components seem to have over a thousandth of the heaviest one's mass."""
-        return sum(x.log_mass > self.components[0].log_mass - 7 for x in self.components)
+    def count_within(self, nats: float) -> int:
+        """How many components seem to have at most so many nats less mass than the heaviest."""
+        return sum(x.log_mass > self.components[0].log_mass - nats for x in self.components)
 
     @property
     def is_single(self) -> bool:
@@ -109,20 +108,20 @@ class Search:
             else self.first_starts()
         )
 
-    def variants(self, census: Census) -> np.ndarray:
-        """The heaviest component with shuffled labels, or one coordinate from a pilot elsewhere.
+    def variants(self, census: Census, index: int = 0) -> np.ndarray:
+        """A component with shuffled labels, or one coordinate from a pilot elsewhere.
 
         Among many independent choices, any one combination may be negligible while each choice
         matters. Only variants that stay apart, and keep most of their density, are given.
         """
-        landscape, best = self.reduction.starts.landscape, census.components[0]
+        landscape, best = self.reduction.starts.landscape, census.components[index]
         draws, scale = best.positions[:, : landscape.probe.size], self.reduction.starts.scale
 
         def are_apart(points: np.ndarray) -> np.ndarray:
             # A normal has lost 18 nats this far out.
             return np.abs(points - draws.mean(axis=0)) > 6 * draws.std(axis=0) + 1e-4 * scale
 
-        others = census.ends[census.labels != 0, : landscape.probe.size]
+        others = census.ends[census.labels != index, : landscape.probe.size]
         donors, columns = landscape.rng.permutation(np.argwhere(are_apart(others)))[
             : self._followers
         ].T

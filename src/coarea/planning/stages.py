@@ -45,6 +45,8 @@ _LEAST_ITERATIONS = 800
 _FEW, _LISTED = 8, 64
 # Batches of fresh starts, once there are several components. Two in turn must find nothing new.
 _BATCHES = 8
+# In nats. A component with under 1% of the heaviest one's mass does not prolong the search.
+_LIGHT = 4.6
 
 
 @dataclass(frozen=True)
@@ -222,20 +224,21 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
 
 def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, bool]:
     """With what fresh starts find, and whether they stopped finding more within the budget."""
-    idle = 0
+    idle, rng = 0, search.reduction.starts.landscape.rng
     for _ in range(_BATCHES):
         if idle == 2 or not pilots.budget.has_left(0.5):
             break
-        count, best = census.n_weighty, census.components[0]
-        starts = np.vstack([search.fresh_starts(census), search.variants(census)])
+        count, best = census.count_within(_LIGHT), census.components[0]
+        varied = (search.variants(census, x) for x in rng.permutation(count)[: 1 + count // 3])
+        starts = np.vstack([search.fresh_starts(census), *varied])
         census = search.explore(pilots, starts, _LISTED - len(census.components), census)
-        is_idle = census.n_weighty <= count and census.components[0].log_mass < best.log_mass + 7
-        idle = (idle + 1) * is_idle
+        is_higher = census.components[0].log_mass > best.log_mass + _LIGHT
+        idle = 0 if is_higher or census.count_within(_LIGHT) > count else idle + 1
         if not census.is_complete:
             return census, False
-    # If every component was reached twice, few starts lead to any other (Good 1953).
-    reached = np.bincount(census.labels[census.labels >= 0])[: census.n_weighty]
-    return census, census.is_complete and bool(idle or reached.min() > 1)
+    # While a component has been reached only once, further starts would find others (Good 1953).
+    reached = np.bincount(census.labels[census.labels >= 0])[: census.count_within(_LIGHT)]
+    return census, census.is_complete and bool(reached.min() > 1)
 
 
 def _proper(
