@@ -91,7 +91,7 @@ def optimize(
         How many times ½ log det G is added to the log density: -1, 0 or 1. The default gives the
         limit of the soft modes, whichever way a constraint is written.
     starts
-        The most starting points to climb from. Large models use fewer.
+        About the most starting points to climb from. Large models use fewer.
     init
         A dict of parameter values, or a list of them, to climb from as well.
 
@@ -123,7 +123,9 @@ def optimize(
         size = reduction.target.size
         expand = Rowwise(_expand, problem, size, size**2)
         count = min(starts, max(int(1e8 / size**3), 2)) + reduction.starts.n_given
-        positions = reduction.positions(reduction.starts.points[:count])
+        # A quarter more start from the highest of very many points, for a rugged density.
+        peaks = reduction.starts.landscape.highest(count // 4)
+        positions = reduction.positions(np.vstack([reduction.starts.points[:count], peaks]))
         ascent = ascend(expand, reduction.linearise, positions, problem.scale)
         best = _highest(reduction, ascent, expand)
         position, is_corner = ascent.points[best], ascent.decrements[best] > _CONVERGED

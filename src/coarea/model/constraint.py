@@ -94,7 +94,7 @@ class Constraint:
             return self._rows(self.scale(values))
         return jnp.zeros(self.size) if self.scale is None else jnp.asarray(self.scale)
 
-    def log_noise(self, noise: Array) -> Array:
+    def log_noise(self, noise: Any) -> Array:
         if self.noise is None:
             return log_standard_normal(noise)
         if self.size == np.prod(self.shape):

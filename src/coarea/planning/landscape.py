@@ -121,10 +121,12 @@ class Landscape:
         return points[order, scores.argmax(axis=1)[order]]
 
     def highest(self, count: int) -> np.ndarray:
-        """The best of as many points as 10 ms allow, for a density with many narrow modes."""
+        """The best of as many points as some 30 ms allow, for a density with many narrow modes."""
         if len(self.binding):  # A height says little until a point is on the set.
             return np.zeros((0, self.probe.size))
-        tries = int(np.clip(3e6 // (self.probe.size + self.density.traced_terms.work), count, 4000))
+        tries = int(
+            np.clip(1e7 // (self.probe.size + self.density.traced_terms.work), count, 16_000)
+        )
         near = self.rng.uniform(-2, 2, (tries, self.probe.size))
         points = np.vstack(
             [near, self.gaussian.draw(self.rng, tries, np.resize([1.0, 3.0], tries))]

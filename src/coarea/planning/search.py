@@ -131,12 +131,15 @@ class Search:
         shuffled = np.unique(shuffled[are_apart(shuffled).any(axis=1)], axis=0)
         if not len(shuffled) + len(grafts):
             return census.ends[:0]
-        descent, usable = landscape.settle(np.vstack([shuffled, grafts, draws[-1]]), scale)
+        # Where pilots were lost in other modes, there may be a higher one that none has come upon.
+        peaks = landscape.highest(4) if len(donors) and not index else grafts[:0]
+        descent, usable = landscape.settle(np.vstack([shuffled, grafts, peaks, draws[-1]]), scale)
         heights = landscape.log_penalised(descent.points, landscape.rigid)
         is_high = heights > heights[-1] - NEGLIGIBLE_NATS
-        # A shuffle leaves a mixture's weights behind, which may cost any height. Where pilots were
-        # lost in other modes, the best few are tried all the same.
+        # A shuffle leaves a mixture's weights behind, which may cost any height. So there
+        # the best few are tried all the same, and so are those peaks.
         is_high[np.argsort(-heights[: len(shuffled)])[: 3 * bool(len(donors))]] = True
+        is_high[-1 - len(peaks) :] = True
         usable &= is_high & are_apart(descent.points).any(axis=1)
         return self.reduction.positions(descent.points[usable]) if usable.any() else census.ends[:0]
 

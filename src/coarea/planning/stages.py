@@ -42,7 +42,7 @@ from coarea.target.tied import with_laws_exposed
 # The least search takes some 400 iterations. A run that cannot afford twice that gets none.
 _LEAST_ITERATIONS = 800
 # More components than the first count are many, and more than the second are not listed.
-_FEW, _LISTED = 8, 64
+_FEW, _LISTED = 8, 32
 # Batches of fresh starts, once there are several components. Two in turn must find nothing new.
 _BATCHES = 8
 # In nats. A component with under 1% of the heaviest one's mass does not prolong the search.
@@ -206,20 +206,20 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
     if census.is_single:
         return planned(pilots.moves)
 
+    # Jumps among a part of the components would make the chains agree, and hide the rest.
     jumping, is_linked = pilots, False
-    if can_chart(reduction, len(census.components)) and census.is_complete:
+    if is_listed and can_chart(reduction, len(census.components)):
         jumping = pilots.with_moves(jumps(longer(pilots, census)))
         is_linked, is_quick = cross(jumping, census.components)
-        if is_quick and is_listed:
+        if is_quick:
             return planned(jumping.moves)
 
     if excursions := tune_loosening(reduction, census, seed, pilots):
         loosening = pilots.with_moves(pilots.moves._replace(loosening=excursions))
-        does_link, is_quick = cross(loosening, census.components)
-        if is_quick or (does_link and not (is_linked and is_listed)):
+        does_link, is_quick = cross(loosening, census.components[:_FEW])
+        if is_quick or (does_link and not is_linked):
             return planned(loosening.moves)
-    # Jumps among a part of the components would make the chains agree, so only a warning can tell.
-    return planned((jumping if is_linked else pilots).moves, is_linked and is_listed)
+    return planned(jumping.moves) if is_linked else planned(pilots.moves, is_weighted=False)
 
 
 def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, bool]:
@@ -285,7 +285,7 @@ def _unweighted(reduction: Reduction, census: Census) -> str:
     return (
         f"The weights of the components or modes are unknown. Pilot chains stayed apart in "
         f"at least {len(census.components)} of them"
-        f"{' under ' * bool(names)}{', '.join(names)}, and the moves may not reach them all. So "
+        f"{' under ' * bool(names)}{', '.join(names)}, and no move was seen to reach them all. So "
         "the draws may misweight them, or miss some. Choose the one you mean with bounds or "
         "with one more constraint. If they are mirror images, any one may do."
     )

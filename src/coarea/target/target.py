@@ -153,8 +153,9 @@ class ReducedTarget:
         for constraint, lifted in zip(self.density.constraints, self.lifted, strict=True):
             if constraint.is_soft:
                 own = position[start:][: constraint.size] if lifted else None
-                is_stretched = own is not None and constraint.has_heavy_tails
-                soft.append((constraint, jnp.sinh(own) if is_stretched else own))
+                if own is not None and constraint.has_heavy_tails:
+                    own = jnp.sinh(own)
+                soft.append((constraint, own))
                 start += lifted * constraint.size
         return soft
 
