@@ -6,6 +6,7 @@ from scipy.sparse.csgraph import shortest_path
 from coarea.geometry.rank import involved_columns
 from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.planning.atlas import MAX_CURVED_DIMENSION, MAX_JUMPED
+from coarea.planning.census import Census
 from coarea.planning.components import (
     Component,
     nearest_component,
@@ -14,7 +15,6 @@ from coarea.planning.components import (
 )
 from coarea.planning.pilots import Pilots
 from coarea.planning.reduction import Reduction
-from coarea.planning.search import Census
 
 # Charts are fitted to this many draws of each component, as far as a quarter of the budget goes.
 _CHARTED = (240, 1600)

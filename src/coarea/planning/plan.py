@@ -10,10 +10,10 @@ from coarea.mcmc.adaptation import Phase
 from coarea.mcmc.chain import MAX_HALVINGS, Settings
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
+from coarea.planning.census import NEGLIGIBLE, Census
 from coarea.planning.components import Component, far_apart
 from coarea.planning.lifting import Method
 from coarea.planning.reduction import Reduction
-from coarea.planning.search import NEGLIGIBLE, Census
 
 _MOVES = {
     "symmetries": "changes of sign and swaps",

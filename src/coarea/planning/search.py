@@ -13,46 +13,22 @@ import numpy as np
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import Phase, StepSize
 from coarea.mcmc.chain import Chunk, State
+from coarea.planning.census import NEGLIGIBLE, UNPLACED, Census
 from coarea.planning.components import NEGLIGIBLE_NATS, Component, Mass, is_negligible
 from coarea.planning.overlap import Overlap
+from coarea.planning.pilot_starts import PilotStarts
 from coarea.planning.pilots import Pilots
 from coarea.planning.reduction import Reduction
-from coarea.planning.starts import dispersed
 
-NEGLIGIBLE, UNPLACED = -1, -2
 # The iterations of a follower's rounds, of which the last half or so is judged. It may lead after
 # the second if it has come to rest, and must after the last.
 _ROUNDS, _JUDGED = (12, 24, 48, 48, 48), 0.6
 # This reaches the first window that is long enough for a metric with directions.
 _WARMUP = 100
-# A batch may have thousands of `init`s, of which this many get a pilot.
-_MAX_GIVEN = 64
 # Up to this many components are compared in pairs.
 _MAX_COMPARED = 4
 # The leader's draws and the followers each get about 5 ms of work, within these counts.
 _DRAWS, _FOLLOWERS, _ROUTINE_WORK = (48, 160), (12, 32), 2e5
-
-
-@dataclass(frozen=True)
-class Census:
-    components: list[Component]
-    """Those that may have mass, the heaviest first."""
-    ends: np.ndarray
-    """Where the pilot from each start has got to."""
-    labels: np.ndarray
-    """Of each start: the index of its component, `NEGLIGIBLE` or `UNPLACED`."""
-
-    @property
-    def is_complete(self) -> bool:
-        return bool((self.labels != UNPLACED).all())
-
-    def count_within(self, nats: float) -> int:
-        """How many components seem to have at most so many nats less mass than the heaviest."""
-        return sum(x.log_mass > self.components[0].log_mass - nats for x in self.components)
-
-    @property
-    def is_single(self) -> bool:
-        return self.is_complete and len(self.components) == 1
 
 
 @dataclass(eq=False)
@@ -82,66 +58,7 @@ class Search:
         self.reduction, self.overlap = reduction, Overlap(reduction, may_drift)
         iterations = _ROUTINE_WORK / reduction.work
         self.draws = int(np.clip(iterations, *_DRAWS))
-        self._followers = int(np.clip(iterations / 12, *_FOLLOWERS))
-
-    def first_starts(self) -> np.ndarray:
-        """Those from `init`, and then an even share of the others."""
-        starts = self.reduction.starts
-        given, others = np.split(starts.points, [starts.n_given])
-        return self.reduction.positions(np.vstack([given[:_MAX_GIVEN], self._share(others)]))
-
-    def fresh_starts(self, census: Census) -> np.ndarray:
-        """The highest of very many, dispersed ones, and the components with shuffled labels."""
-        landscape, count = self.reduction.starts.landscape, self._followers // 2
-        found = [
-            census.components[x] for x in landscape.rng.integers(len(census.components), size=count)
-        ]
-        points = [
-            landscape.highest(count),
-            self._share(dispersed(landscape)),
-            self._shuffled(found),
-        ]
-        descent, usable = landscape.settle(np.vstack(points), self.reduction.starts.scale)
-        return (
-            self.reduction.positions(descent.points[usable])
-            if usable.any()
-            else self.first_starts()
-        )
-
-    def variants(self, census: Census, index: int = 0) -> np.ndarray:
-        """A component with shuffled labels, or one coordinate from a pilot elsewhere.
-
-        Among many independent choices, any one combination may be negligible while each choice
-        matters. Only variants that stay apart, and keep most of their density, are given.
-        """
-        landscape, best = self.reduction.starts.landscape, census.components[index]
-        draws, scale = best.positions[:, : landscape.probe.size], self.reduction.starts.scale
-
-        def are_apart(points: np.ndarray) -> np.ndarray:
-            # A normal has lost 18 nats this far out.
-            return np.abs(points - draws.mean(axis=0)) > 6 * draws.std(axis=0) + 1e-4 * scale
-
-        others = census.ends[census.labels != index, : landscape.probe.size]
-        donors, columns = landscape.rng.permutation(np.argwhere(are_apart(others)))[
-            : self._followers
-        ].T
-        grafts = np.tile(draws[-1], (len(donors), 1))
-        grafts[np.arange(len(donors)), columns] = others[donors, columns]
-        shuffled = self._shuffled([best] * (self._followers // 2))
-        shuffled = np.unique(shuffled[are_apart(shuffled).any(axis=1)], axis=0)
-        if not len(shuffled) + len(grafts):
-            return census.ends[:0]
-        # Where pilots were lost in other modes, there may be a higher one that none has come upon.
-        peaks = landscape.highest(4) if len(donors) and not index else grafts[:0]
-        descent, usable = landscape.settle(np.vstack([shuffled, grafts, peaks, draws[-1]]), scale)
-        heights = landscape.log_penalised(descent.points, landscape.rigid)
-        is_high = heights > heights[-1] - NEGLIGIBLE_NATS
-        # A shuffle leaves a mixture's weights behind, which may cost any height. So there
-        # the best few are tried all the same, and so are those peaks.
-        is_high[np.argsort(-heights[: len(shuffled)])[: 3 * bool(len(donors))]] = True
-        is_high[-1 - len(peaks) :] = True
-        usable &= is_high & are_apart(descent.points).any(axis=1)
-        return self.reduction.positions(descent.points[usable]) if usable.any() else census.ends[:0]
+        self.starts = PilotStarts(reduction, int(np.clip(iterations / 12, *_FOLLOWERS)))
 
     def explore(
         self, pilots: Pilots, starts: np.ndarray, leaders: int, known: Census | None = None
@@ -161,23 +78,6 @@ class Search:
             else:
                 break
         return round_up.census()
-
-    def _shuffled(self, components: list[Component]) -> np.ndarray:
-        """A draw of each, in which parameters of one length are shuffled alike, as labels are."""
-        landscape, rows = self.reduction.starts.landscape, []
-        layout = landscape.density.layout
-        for component in components:
-            parts = [
-                np.atleast_1d(x)
-                for x in layout.unravel(component.positions[-1, : layout.size]).values()
-            ]
-            orders = {len(x): landscape.rng.permutation(len(x)) for x in parts}
-            rows.append(np.hstack([x[orders[len(x)]].ravel() for x in parts]))
-        return np.array(rows)
-
-    def _share(self, points: np.ndarray) -> np.ndarray:
-        count = min(self._followers, len(points))
-        return points[np.linspace(0, len(points) - 1, count).astype(int)]
 
 
 class _RoundUp:

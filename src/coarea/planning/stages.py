@@ -22,6 +22,7 @@ from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
 from coarea.planning.atlas import MAX_JUMPED, can_chart, fit_atlas
+from coarea.planning.census import NEGLIGIBLE, Census
 from coarea.planning.components import Component, is_negligible
 from coarea.planning.crossing import bottleneck, cross, longer
 from coarea.planning.gaussian import Gaussian
@@ -31,7 +32,7 @@ from coarea.planning.lifting import Method, dearness, may_be_tight
 from coarea.planning.pilots import USUAL_RUN, Budget, Pilots
 from coarea.planning.plan import Plan
 from coarea.planning.reduction import Reduction, build_target, stiffened
-from coarea.planning.search import NEGLIGIBLE, Census, Search
+from coarea.planning.search import Search
 from coarea.planning.starts import find_starts
 from coarea.planning.symmetry import all_symmetries, mirror_images
 from coarea.planning.tempering import tune_loosening
@@ -162,8 +163,8 @@ def explore(
     may_hide = len(np.setdiff1d(landscape.binding, landscape.linear)) > 1
     moves = Moves(mirror_images(landscape) if may_hide else None)
     pilots = Pilots(target, target.size, moves, seed, budget)
-    census = search.explore(pilots, search.first_starts(), _FEW)
-    if census.is_complete and len(starts := search.variants(census)):
+    census = search.explore(pilots, search.starts.first(), _FEW)
+    if census.is_complete and len(starts := search.starts.variants(census)):
         census = search.explore(pilots, starts, _FEW, census)
     return Exploration(search, pilots, census)
 
@@ -191,7 +192,7 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
         symmetries := all_symmetries(reduction.starts.landscape, census.components[0].steps)
     ):
         pilots = pilots.with_moves(Moves(symmetries))
-        starts = np.vstack([search.fresh_starts(census), census.ends[census.labels != NEGLIGIBLE]])
+        starts = np.vstack([search.starts.fresh(census), census.ends[census.labels != NEGLIGIBLE]])
         census = search.explore(pilots, starts, _FEW)
 
     if found.census.is_single and census.is_single:
@@ -229,8 +230,9 @@ def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, boo
         if idle == 2 or not pilots.budget.has_left(0.5):
             break
         count, best = census.count_within(_LIGHT), census.components[0]
-        varied = (search.variants(census, x) for x in rng.permutation(count)[: 1 + count // 3])
-        starts = np.vstack([search.fresh_starts(census), *varied])
+        chosen = rng.permutation(count)[: 1 + count // 3]
+        varied = (search.starts.variants(census, x) for x in chosen)
+        starts = np.vstack([search.starts.fresh(census), *varied])
         census = search.explore(pilots, starts, _LISTED - len(census.components), census)
         is_higher = census.components[0].log_mass > best.log_mass + _LIGHT
         idle = 0 if is_higher or census.count_within(_LIGHT) > count else idle + 1

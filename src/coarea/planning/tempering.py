@@ -10,9 +10,9 @@ from coarea.mcmc.chain import State
 from coarea.mcmc.loosening import TAIL, Excursions, Loosened, Path
 from coarea.mcmc.metric import estimate_metric
 from coarea.mcmc.moves import Moves
+from coarea.planning.census import NEGLIGIBLE, Census
 from coarea.planning.pilots import USUAL_RUN, Pilots, stacked
 from coarea.planning.reduction import Reduction
-from coarea.planning.search import NEGLIGIBLE, Census
 
 # The Gaussian and the solver are dense, which costs a millisecond a step at about this size.
 _MAX_SIZE = 500
