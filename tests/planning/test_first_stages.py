@@ -41,6 +41,15 @@ def test_a_quantity_that_is_level_near_the_mass_has_starts(threshold):
     np.testing.assert_allclose(reduced(model).starts.points[0], [2, threshold + 2])
 
 
+@pytest.mark.parametrize("concentration", [0.1, 1.0])
+@pytest.mark.parametrize("size", [2, 3, 20])
+def test_the_sum_of_a_simplex_does_not_vary_even_where_it_saturates(size, concentration):
+    model = independent(w=dist.Dirichlet(np.full(size, concentration)))
+    model = model.constrain(lambda p: p["w"].sum() - 1, 0.0)
+    for seed in range(10):
+        assert not survey(model, np.random.default_rng(seed)).survey.varies.any()
+
+
 def test_some_starts_leave_a_heavy_tailed_constraint_unmet():
     model = normal(x=()).constrain("x", 12.0, scale=0.01, noise=dist.Cauchy())
     points = reduced(model).starts.points
@@ -59,10 +68,10 @@ def test_infeasibility_names_its_witness_and_its_quantity():
 
 
 def test_a_failed_search_is_no_verdict():
-    """The root lies a billion widths away, behind as many local minima."""
-    model = normal(x=()).constrain(lambda p: jnp.sin(p["x"]) + jnp.abs(p["x"] - 1e9) ** 0.1, 0.5)
+    """The nearest root lies a billion widths away, behind as many local minima."""
+    model = normal(x=()).constrain(lambda p: jnp.sin(3 * p["x"]) - jnp.log1p(p["x"] ** 2) / 6, -8.0)
     with pytest.raises(coarea.SearchError, match="Only the search has failed"):
-        reduced(model.constrain(lambda p: jnp.cos(p["x"] / 3.7), 1.0))
+        reduced(model)
 
 
 def plateau(depth):

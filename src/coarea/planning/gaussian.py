@@ -12,8 +12,8 @@ from coarea.planning.probe import Probe
 # Independent fits from dispersed points, so that they may settle in different modes.
 _FITS = 4
 _PAIRS = 6
-# A fit stops after the first count unless it is still travelling, as towards a value of 1e30.
-_ITERATIONS, _MAX_ITERATIONS = 50, 250
+# A fit stops after the first count, or the second after it was last travelling, as towards 1e30.
+_ITERATIONS, _ARRIVAL, _MAX_ITERATIONS = 50, 20, 250
 # A coordinate that gets this large has run away. Its square must still be far from overflow.
 _HUGE = 1e60
 _MEDIAN_ABS_NORMAL = 0.6745
@@ -93,7 +93,7 @@ def _fit(
     scale, last_step = start.scale * np.ones_like(centres), np.zeros_like(centres)
     widest = _widest(probe)
     reach, flat = scale.copy(), np.ones(probe.size, bool)
-    streak, earlier = np.zeros_like(scale), centres
+    streak, earlier, last = np.zeros_like(scale), centres, _ITERATIONS
     for iteration in range(_MAX_ITERATIONS):
         offsets = scale * rng.standard_normal((_PAIRS, *centres.shape))
         points = np.stack([centres + offsets, centres - offsets])
@@ -133,10 +133,10 @@ def _fit(
             # A log or a logit soon arrives anywhere, unless it is sliding down a funnel's neck.
             is_sliding = (np.abs(centres - earlier) * probe.density.layout.bounded > 1).any(axis=1)
             is_far = ((np.abs(newton) > 30 * scale) | (streak > 1)) & (scale < widest)
-            is_travelling, earlier = (is_far & ~is_sliding[:, None]).mean(axis=0) >= 0.5, centres
-        if is_gone.mean(axis=0).max() >= 0.5 or not (
-            iteration < _ITERATIONS or is_travelling.any()
-        ):
+            if ((is_far & ~is_sliding[:, None]).mean(axis=0) >= 0.5).any():
+                last = max(last, iteration + _ARRIVAL)
+            earlier = centres
+        if is_gone.mean(axis=0).max() >= 0.5 or iteration >= last:
             break
     # Those that follow a runaway may seem settled, and are on their way too.
     is_gone |= is_gone.any() & (np.abs(centres) + scale > _HUGE ** (1 / 3))

@@ -6,6 +6,7 @@ from coarea.errors import InfeasibleError, ModelError, SearchError
 from coarea.geometry.rank import involved_columns
 from coarea.planning.gaussian import Gaussian
 from coarea.planning.probe import Probe, are_defined
+from coarea.target.density import Density
 
 # In widths. Rows that are undefined or level near the mass may come to life at one of these.
 _SPREADS = (0.1, 10.0, 100.0, 1000.0)
@@ -49,14 +50,12 @@ class RowSurvey:
             )
 
     def _check_gradients(self) -> None:
-        has_joint_support = not all(parameter.elementwise for parameter in self._density.layout)
+        is_met = _are_met_by_support(self._density, self.residuals)
         for constraint in self._density.constraints:
             rows = self._density.rows_of(constraint)
-            # A support may meet it already, as a simplex does its sum.
-            is_met = has_joint_support and np.abs(self.residuals[:, rows]).max() < 1e-12
             if not (
                 constraint.has_free_scale
-                or is_met
+                or is_met[rows].all()
                 or involved_columns(self.jacobians[:, rows]).any()
             ):
                 raise ModelError(
@@ -79,6 +78,12 @@ class RowSurvey:
                 )
 
 
+def _are_met_by_support(density: Density, residuals: np.ndarray) -> np.ndarray:
+    """Which rows hold to rounding at all points, as the sum of a simplex does."""
+    has_joint_support = not all(parameter.elementwise for parameter in density.layout)
+    return has_joint_support & ~(np.abs(residuals) >= 1e-12).any(axis=0)
+
+
 def _variation(
     probe: Probe, points: np.ndarray, scale: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -93,5 +98,6 @@ def _variation(
         (jacobians @ nudges[..., None])[..., 0],
     )
     is_hidden = (np.abs(predicted) < 1e-13 * np.abs(residuals)) & (predicted != 0)
+    is_hidden &= ~_are_met_by_support(probe.density, residuals)
     is_seen = np.abs(change - predicted) < 0.5 * np.abs(predicted)
     return are_defined(residuals, jacobians, scales), is_seen | is_hidden

@@ -162,7 +162,7 @@ def no_start(
     misses = np.nan_to_num(np.abs(least.residuals), nan=np.inf)
     before, after = (np.linalg.norm(x / typical, axis=1) for x in (linearise(points)[0], misses))
     best = np.argmin(after)
-    agreeing = np.sum((after < 1.01 * after[best]) & (after < before))
+    agreeing = np.sum((after < (1 + 1e-4) * after[best]) & (after < before))
     unmet = np.flatnonzero(~(misses[best] / typical < 1e-4 * after[best]))
     listed = ", ".join(
         f"{density.row_label(rigid[x])!r} by {misses[best, x]:.3g}" for x in unmet[:8]
