@@ -168,6 +168,8 @@ def test_a_bijection_of_many_elements_leaves_the_rest_of_one_term():
 
 
 @pytest.mark.slow
+# The density jumps where a branch appears, which makes the steps short.
+@pytest.mark.filterwarnings("ignore:.* cut short by `max_treedepth`")
 def test_inverse_branches_are_summed():
     def cubic(p):
         return p["x"] ** 3 - 3 * p["x"]

@@ -201,10 +201,10 @@ def test_one_scalar_is_kept_under_a_curved_constraint():
     assert_mean(np.log(p["sigma"]), -0.5, -0.2)
     assert_mean((np.log(p["sigma"]) + 0.5) ** 2, 0.25, 0.15)
     assert model.settled.laws[0].error < 0.01
-    assert extended(model, p) is None
+    assert extended(model.settled, p) is None
 
     # Far beyond the first estimate, the term must still be minus the log of a Maxwell density.
-    terms = Density.of(extended(model, {"sigma": np.full((1, 1), 50.0)})).log_terms
+    terms = Density.of(extended(model.settled, {"sigma": np.full((1, 1), 50.0)})).log_terms
     misfits = [
         terms(np.array([np.log(x), 1, 1, 1]))[0]["prior kept of sigma"] - 3 * np.log(x) - 2 / x**2
         for x in (1.0, 30.0, 50.0, 80.0)

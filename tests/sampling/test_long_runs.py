@@ -103,12 +103,18 @@ def test_a_run_that_is_really_killed_resumes_to_the_same_draws(tmp_path):
         "coarea.sample(MODEL, **LONG, checkpoint=sys.argv[1])"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+    def progress():
+        return stored(tmp_path)["progress"] if (tmp_path / "state.npz").exists() else []
+
     for phase, least in ((False, 1000), (True, 10_000)):
+        # The second process must itself have written, or it may not hold the folder yet.
+        before = max(progress(), default=[False, 0])
         with subprocess.Popen([sys.executable, "-c", script, tmp_path], env=environment) as process:
-            progress = []
-            while process.poll() is None and not any(x >= [phase, least] for x in progress):
+            while process.poll() is None and not any(
+                x >= [phase, least] and x > before for x in progress()
+            ):
                 time.sleep(0.005)
-                progress = stored(tmp_path)["progress"] if (tmp_path / "state.npz").exists() else []
             if phase:
                 with pytest.raises(ModelError, match="in use by another run"):
                     coarea.sample(MODEL, **LONG, checkpoint=tmp_path)

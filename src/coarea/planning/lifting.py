@@ -50,19 +50,22 @@ def dearness(term: NormalTerm) -> tuple[bool, ...]:
     )
 
 
-def may_be_tight(term: NormalTerm, starts: Starts, pilot: Callable[[], Component | None]) -> bool:
+def may_be_tight(term: NormalTerm, starts: Starts, pilot: Callable[[], list[Component]]) -> bool:
     """Whether a normal term of the density is worth restating as a constraint, to be judged as one.
 
     Most are ordinary likelihoods, for which even a Jacobian would be a loss of time.
     """
     (m, n), gaussian = (term.rows, term.coordinates), starts.landscape.gaussian
     if m > n:
-        if m * n > _TALL_ENTRIES or (seen := pilot()) is None:
+        if m * n > _TALL_ENTRIES or not (seen := pilot()):
             return False
+        # Along a thin, curved ridge, pilots tune themselves to stretches and stay apart in them.
+        if len(seen) > 2:
+            return True
         # A lifted trajectory costs about 30 gradients, however short the written ones are.
-        return (
-            seen.steps > 30
-            and seen.steps * seen.autocorrelation_time > _SLOW * seen.positions.shape[1]
+        return any(
+            x.steps > 30 and x.steps * x.autocorrelation_time > _SLOW * x.positions.shape[1]
+            for x in seen
         )
     # Rough fits stop where they meet a ridge, and so lie as many widths apart as it is thin.
     thinness = np.max(np.ptp(gaussian.centres, axis=0) / gaussian.scale)

@@ -55,7 +55,7 @@ class Plan:
 
     def settings(self, usual: Settings) -> Settings:
         """The usual ones, with what the pilots have learnt."""
-        logs = [np.log(x.metric.scale) for x in self.components]
+        logs = [np.log(x.positions.std(axis=0) + 1e-3 * x.metric.scale) for x in self.components]
         # A metric that fits one of several unlike components would take ten times the steps in
         # another. With the moves on while it is fitted, it serves them all.
         if self.moves.names and len(logs) > 1 and np.ptp(logs, axis=0).max() > np.log(10):

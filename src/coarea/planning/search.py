@@ -61,15 +61,22 @@ class Search:
         self.starts = PilotStarts(reduction, int(np.clip(iterations / 12, *_FOLLOWERS)))
 
     def explore(
-        self, pilots: Pilots, starts: np.ndarray, leaders: int, known: Census | None = None
+        self,
+        pilots: Pilots,
+        starts: np.ndarray,
+        leaders: int,
+        known: Census | None = None,
+        reserve: float = 0.3,
     ) -> Census:
-        """Place these starts and any left unplaced, as far as so many leaders and the budget go."""
+        """Place these starts and any left unplaced, as far as so many leaders and the budget go.
+
+        Once there are several components, this share of the budget is left for the moves.
+        """
         flock = [_Pilot(*x) for x in zip(known.ends, known.labels, strict=True)] if known else []
         round_up = _RoundUp(self, pilots, flock + [_Pilot(x) for x in starts], known)
         if not known:
             round_up.lead(round_up.pending[0])
-        # The rest of the budget is for the moves.
-        while (pending := round_up.pending) and pilots.budget.has_left(0.3):
+        while (pending := round_up.pending) and pilots.budget.has_left(reserve * round_up.is_split):
             if not (ripe := [x for x in pending if x.is_ripe]):
                 least = min(x.rounds for x in pending)
                 round_up.follow([x for x in pending if x.rounds == least])
@@ -94,6 +101,12 @@ class _RoundUp:
     @property
     def pending(self) -> list[_Pilot]:
         return [x for x in self._flock if x.label == UNPLACED]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether more than one of the regions that were explored may have mass."""
+        found = list(self._found.values())
+        return bool(np.sum(~is_negligible(np.array([x.mass.high for x in found]), found)) > 1)
 
     def lead(self, leader: _Pilot) -> None:
         """Explore the region around a pilot, and join those that it overlaps to it."""

@@ -93,17 +93,15 @@ def make_plan(model: Problem, seed: np.random.SeedSequence, options: Options) ->
         options.on_reduction(reduction)
         return explore(reduction, seed.spawn(1)[0], options)
 
-    def heaviest() -> Component | None:
-        return found.census.components[0] if (found := explored(reduction)) else None
+    def seen() -> list[Component]:
+        return found.census.components if (found := explored(reduction)) else []
 
     normals = options.normals or options.method
     terms = [] if normals == "penalty" else sorted(normal_terms(model), key=dearness)
     reduction, warnings = reduced([])
     lifted: list[NormalTerm] = []
     for _, tier in groupby(terms, dearness if normals == "auto" else lambda _: ()):
-        suspects = [
-            x for x in tier if normals != "auto" or may_be_tight(x, reduction.starts, heaviest)
-        ]
+        suspects = [x for x in tier if normals != "auto" or may_be_tight(x, reduction.starts, seen)]
         # What rules out a restated model is no fault of the one that was written.
         with suppress(CoareaError):
             rival = reduced(lifted + suspects)[0] if suspects else reduction
@@ -163,7 +161,8 @@ def explore(
     may_hide = len(np.setdiff1d(landscape.binding, landscape.linear)) > 1
     moves = Moves(mirror_images(landscape) if may_hide else None)
     pilots = Pilots(target, target.size, moves, seed, budget)
-    census = search.explore(pilots, search.starts.first(), _FEW)
+    # If the components are many, symmetries may call for a second search.
+    census = search.explore(pilots, search.starts.first(), _FEW, reserve=0.6)
     if census.is_complete and len(starts := search.starts.variants(census)):
         census = search.explore(pilots, starts, _FEW, census)
     return Exploration(search, pilots, census)
@@ -284,6 +283,12 @@ def _proper(
 
 def _unweighted(reduction: Reduction, census: Census) -> str:
     names = dict.fromkeys(repr(c.name) for c in reduction.target.density.constraints)
+    if len(census.components) == 1:
+        return (
+            "The weights of the components or modes are unknown. Pilot chains found one, but the "
+            "search used up its budget while some had yet to join it. So the draws may miss "
+            "others. A longer run gets a longer search, up to 8,000 iterations over all chains."
+        )
     return (
         f"The weights of the components or modes are unknown. Pilot chains stayed apart in "
         f"at least {len(census.components)} of them"
