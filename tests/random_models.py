@@ -193,9 +193,12 @@ def judge(seed):
         except coarea.CoareaError as error:
             return "refused", str(error)
     draws = np.moveaxis(trace.posterior["x"].values, -1, 0)
-    if (score := disagreement(draws, *shells)) > 4:
-        # Near the edge of the quantity's range the shell is biased: a far thinner one decides.
-        score = disagreement(draws, *thin_shell(problem, np.random.default_rng([seed, 1]), 60)[1:])
+    score = disagreement(draws, *shells)
+    # In the tail of the quantity's range the shell is biased: a far thinner one decides.
+    for batches in (60, 600):
+        if score > 4:
+            _, *shells = thin_shell(problem, np.random.default_rng([seed, 1]), batches)
+            score = disagreement(draws, *shells)
     notes = f"{score:.1f} errors; moves: {trace.attrs['moves'] or None}; " + "; ".join(
         str(w.message)[:60] for w in caught
     )
