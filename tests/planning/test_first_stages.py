@@ -1,5 +1,7 @@
 """The Gaussian approximation, the starts and the witnesses, none of which compiles a kernel."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +50,15 @@ def test_the_sum_of_a_simplex_does_not_vary_even_where_it_saturates(size, concen
     model = model.constrain(lambda p: p["w"].sum() - 1, 0.0)
     for seed in range(10):
         assert not survey(model, np.random.default_rng(seed)).survey.varies.any()
+
+
+def test_dear_rows_are_evaluated_at_few_points():
+    design = np.random.default_rng(0).standard_normal((20_000, 5))
+    model = normal(b=5).constrain(lambda p: jnp.tanh(design @ p["b"]), 0.0, scale=100.0)
+    landscape = survey(model, np.random.default_rng(0))
+    with mock.patch.object(landscape.probe, "rows", wraps=landscape.probe.rows) as rows:
+        landscape.far(8), landscape.highest(4)
+    assert max(len(x.args[0]) for x in rows.call_args_list) * landscape.probe.entries < 3e7
 
 
 def test_some_starts_leave_a_heavy_tailed_constraint_unmet():

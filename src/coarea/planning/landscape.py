@@ -102,7 +102,7 @@ class Landscape:
         """
         gaussian, size, n_near = self.gaussian, self.probe.size, count // 4
         # All these evaluations together take about a millisecond.
-        tries = int(np.clip(2e4 // (size + self.density.traced_terms.work), 1, 64))
+        tries = int(np.clip(2e4 // self._height_work, 1, 64))
         # An adaptive solver may never return from extreme parameters.
         spreads = np.geomspace(6.0, 6.0 if self.density.has_open_loop else 100.0, count - n_near)
         offsets = spreads[:, None, None] * self.rng.standard_normal((len(spreads), tries, size))
@@ -124,9 +124,7 @@ class Landscape:
         """The best of as many points as some 30 ms allow, for a density with many narrow modes."""
         if len(self.binding):  # A height says little until a point is on the set.
             return np.zeros((0, self.probe.size))
-        tries = int(
-            np.clip(1e7 // (self.probe.size + self.density.traced_terms.work), count, 16_000)
-        )
+        tries = int(np.clip(1e7 // self._height_work, count, 16_000))
         near = self.rng.uniform(-2, 2, (tries, self.probe.size))
         points = np.vstack(
             [near, self.gaussian.draw(self.rng, tries, np.resize([1.0, 3.0], tries))]
@@ -161,6 +159,12 @@ class Landscape:
         _, jacobians, scales = self.probe.rows(points[:8])
         precision = ((jacobians[:, rows] / scales[:, rows, None]) ** 2).sum(axis=1)
         return (scale**-2 + np.median(precision, axis=0)) ** -0.5
+
+    @property
+    def _height_work(self) -> float:
+        """How many numbers it takes to find a point's density, with the loose rows' penalties."""
+        has_loose = len(np.setdiff1d(self.soft, self.binding)) > 0
+        return self.probe.size + self.density.traced_terms.work + has_loose * self.probe.entries
 
     def _has_density(self, points: np.ndarray) -> np.ndarray:
         residuals, jacobians, scales = self.probe.rows(points)
