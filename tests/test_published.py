@@ -8,6 +8,7 @@ from arviz_stats.base import array_stats
 
 import coarea
 from benchmarks import nuts_problems
+from tests.support import reduced
 
 pytestmark = pytest.mark.skipif(
     not os.path.isdir(os.environ.get(nuts_problems.DATA_VARIABLE, "")),
@@ -56,6 +57,11 @@ def test_lynx_and_hare(seed):
     sds = 0.0631, 0.00416, 0.0894, 0.00353, 2.917, 0.531, 0.0433, 0.0436
     for index, (mean, sd) in enumerate(zip(means, sds, strict=True)):
         assert_published(found[..., index], mean, sd, 10_000)
+
+
+def test_soil_is_lifted_wherever_its_starts_fall():
+    model = nuts_problems.soil().model
+    assert all(reduced(model, seed=seed).target.n_lifted for seed in range(16))
 
 
 @pytest.mark.slow

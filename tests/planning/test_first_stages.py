@@ -61,6 +61,14 @@ def test_dear_rows_are_evaluated_at_few_points():
     assert max(len(x.args[0]) for x in rows.call_args_list) * landscape.probe.entries < 3e7
 
 
+def test_a_few_redundant_tight_rows_are_lifted():
+    """As a penalty, their ridge takes seven times the steps."""
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((12, 3)) @ rng.standard_normal((3, 8))
+    model = normal(x=8).constrain(lambda p: rows @ p["x"], rows.sum(axis=1), scale=1e-7)
+    assert reduced(model).target.n_lifted == 12
+
+
 def test_some_starts_leave_a_heavy_tailed_constraint_unmet():
     model = normal(x=()).constrain("x", 12.0, scale=0.01, noise=dist.Cauchy())
     points = reduced(model).starts.points

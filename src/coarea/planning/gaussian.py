@@ -1,6 +1,5 @@
 """Find where a model's mass lies and how wide it is, in whatever units it was written."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +16,6 @@ _ITERATIONS, _ARRIVAL, _MAX_ITERATIONS = 50, 20, 250
 # A coordinate that gets this large has run away. Its square must still be far from overflow.
 _HUGE = 1e60
 _MEDIAN_ABS_NORMAL = 0.6745
-_MAX_FOLLOWED = 30
-
-Project = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Moves points, in units of a scale."""
 
 
 class Gaussian(NamedTuple):
@@ -46,7 +41,6 @@ def fit_gaussian(
     gaussian = first
     for _ in range(4):
         gaussian, flat, runaway = _fit(probe, rng, _merged(gaussian, first, gaussian.loose))
-        runaway |= _never_falls(probe, gaussian) & ~(gaussian.loose | flat)
         loose = gaussian.loose | flat | runaway
         if loose.sum() > gaussian.loose.sum():
             gaussian = _merged(first, gaussian, loose)
@@ -57,32 +51,13 @@ def fit_gaussian(
     return gaussian
 
 
-def refit_on_set(
-    probe: Probe, rng: np.random.Generator, gaussian: Gaussian, project: Project
-) -> Gaussian:
-    """The same fit, with its centres held on a level set."""
-    start = gaussian._replace(centres=project(gaussian.centres, gaussian.scale))
-    return _fit(probe, rng, start, project)[0]
-
-
-def _never_falls(probe: Probe, gaussian: Gaussian) -> np.ndarray:
-    """A Jacobian on a flat prior rises like a power, which seems to settle at any width."""
-    density, size = probe.density, probe.size
-    if not probe.n_rows or size > _MAX_FOLLOWED or density.traced_terms.has_open_loop:
-        return np.zeros(size, bool)
-    centre = gaussian.centres[0]
-    leaps = np.diag(100 * (np.abs(centre) + gaussian.scale))
-    heights = probe.log_density(centre + np.vstack([leaps, -leaps, np.zeros(size)]))[0]
-    return (heights[:-1] > heights[-1]).reshape(2, size).any(axis=0) & ~density.layout.bounded
-
-
 def _merged(if_loose: Gaussian, otherwise: Gaussian, loose: np.ndarray) -> Gaussian:
     centres = np.where(loose, if_loose.centres, otherwise.centres)
     return Gaussian(centres, np.where(loose, if_loose.scale, otherwise.scale), loose)
 
 
 def _fit(
-    probe: Probe, rng: np.random.Generator, start: Gaussian, project: Project = lambda x, _: x
+    probe: Probe, rng: np.random.Generator, start: Gaussian
 ) -> tuple[Gaussian, np.ndarray, np.ndarray]:
     """Damped Newton steps on the smoothed density, with a diagonal Hessian.
 
@@ -114,7 +89,6 @@ def _fit(
         cramped, room = usable.mean(axis=0)[:, None] < 0.5, finite.mean(axis=(0, 1))[:, None]
         retreat = np.sum((points - centres) * finite[..., None], axis=(0, 1)) / _PAIRS
         moved = centres + np.where(cramped, 0.5 * retreat * ~frozen, last_step)
-        moved = project(moved, np.median(scale, axis=0))
         inside = np.isfinite(probe.log_density(moved)[0])[:, None]
         centres, reach = np.where(inside, moved, centres), np.where(inside, reach, 0.3 * reach)
         # A width that keeps growing is off by many decades, and may grow faster.

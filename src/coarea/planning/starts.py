@@ -9,7 +9,6 @@ from coarea.geometry.feasible import descend, equilibrate
 from coarea.geometry.rank import NoRankError, Rows, choose_rows
 from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import are_finite, chosen
-from coarea.planning.gaussian import refit_on_set
 from coarea.planning.landscape import Landscape
 
 
@@ -92,8 +91,6 @@ def find_starts(landscape: Landscape, init: np.ndarray | None = None) -> Starts:
         descent, usable = landscape.settle(np.vstack([landscape.survey.points, wider]), scale)
         if not len(points := np.vstack([points, descent.points[usable]])):
             raise no_start(landscape, scattered, scale, f"{len(scattered) + len(usable)} starts")
-    if init is None and _is_far_off(landscape, points):
-        points = np.vstack([_refit(landscape), points])
     points = np.vstack([given, points])
     narrow = _narrow(scale, points)
     if len(landscape.tight) > landscape.probe.size:
@@ -115,24 +112,6 @@ def dispersed(landscape: Landscape) -> np.ndarray:
     """Up to 64 points to search from, those near the mass first."""
     near = landscape.scatter(48)
     return near if landscape.probe.is_sparse else np.vstack([near, landscape.far(len(near) // 3)])
-
-
-def _is_far_off(landscape: Landscape, points: np.ndarray) -> bool:
-    """Whether the way to the set has cost so much density that warm-up would be slow."""
-    probe = landscape.probe
-    before, after = (probe.log_density(x)[0] for x in (landscape.gaussian.centres, points[:8]))
-    return len(landscape.binding) > 0 and before.min() - np.median(after) > 1e3 + 10 * probe.size
-
-
-def _refit(landscape: Landscape) -> np.ndarray:
-    """Starts from a Gaussian that is fitted on the set."""
-
-    def project(points: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        return descend(landscape.probe.linearise(landscape.binding), points, scale, 8, 1e-3).points
-
-    gaussian = refit_on_set(landscape.probe, landscape.rng, landscape.gaussian, project)
-    descent, usable = landscape.settle(gaussian.draw(landscape.rng, 8, 1.0), gaussian.scale)
-    return descent.points[usable]
 
 
 def no_start(
