@@ -16,6 +16,7 @@ _ITERATIONS, _ARRIVAL, _MAX_ITERATIONS = 50, 20, 250
 # A coordinate that gets this large has run away. Its square must still be far from overflow.
 _HUGE = 1e60
 _MEDIAN_ABS_NORMAL = 0.6745
+_MAX_FOLLOWED = 30
 
 
 class Gaussian(NamedTuple):
@@ -41,6 +42,7 @@ def fit_gaussian(
     gaussian = first
     for _ in range(4):
         gaussian, flat, runaway = _fit(probe, rng, _merged(gaussian, first, gaussian.loose))
+        runaway |= _never_falls(probe, gaussian) & ~(gaussian.loose | flat)
         loose = gaussian.loose | flat | runaway
         if loose.sum() > gaussian.loose.sum():
             gaussian = _merged(first, gaussian, loose)
@@ -49,6 +51,17 @@ def fit_gaussian(
         if loose.all() or not runaway.any():
             break
     return gaussian
+
+
+def _never_falls(probe: Probe, gaussian: Gaussian) -> np.ndarray:
+    """A Jacobian on a flat prior rises like a power, which seems to settle at any width."""
+    density, size = probe.density, probe.size
+    if not probe.n_rows or size > _MAX_FOLLOWED or density.traced_terms.has_open_loop:
+        return np.zeros(size, bool)
+    centre = gaussian.centres[0]
+    leaps = np.diag(100 * (np.abs(centre) + gaussian.scale))
+    heights = probe.log_density(centre + np.vstack([leaps, -leaps, np.zeros(size)]))[0]
+    return (heights[:-1] > heights[-1]).reshape(2, size).any(axis=0) & ~density.layout.bounded
 
 
 def _merged(if_loose: Gaussian, otherwise: Gaussian, loose: np.ndarray) -> Gaussian:

@@ -157,6 +157,8 @@ class Plan:
                 shown = " ".join(np.array2string(value, precision=3, threshold=6).split())
                 share = np.sum(census.labels == index)
                 lines.append(f"  {index}: reached from {share} starts, as at {name} = {shown}")
+            if count > 8:
+                lines.append(f"  and {count - 8} more")
         if names := self.moves.names:
             lines.append(f"moves: {', '.join(_MOVES[x] for x in names)}")
         return lines
