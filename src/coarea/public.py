@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Model(Problem):
-    """A Bayesian model with equality constraints. It is immutable: methods return a new one.
+    """A Bayesian model with constraints and bounds. It is immutable: methods return a new one.
 
     Build one with `from_numpyro`, `from_pymc`, `from_stan` or `from_log_density`.
     """

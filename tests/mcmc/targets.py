@@ -25,6 +25,8 @@ class PlainTarget:
     def folded(self):
         return self
 
+    walls = None
+
     @property
     def is_flat(self):
         return not self.n_rows

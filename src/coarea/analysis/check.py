@@ -1,6 +1,7 @@
 """Audit a model's constraints and density statements, without fitting it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,11 @@ from coarea.compilation import one_blas_thread
 from coarea.errors import CoareaError, InfeasibleError, ModelError, SearchError
 from coarea.geometry.feasible import descend
 from coarea.geometry.rank import involved_columns
+from coarea.model.bound import Bound
 from coarea.model.problem import Problem, require_model
 from coarea.planning.landscape import Landscape
-from coarea.planning.stages import reduce, survey
-from coarea.planning.starts import Starts
+from coarea.planning.stages import reduce, simplified, survey
+from coarea.planning.starts import Starts, find_starts
 from coarea.priors.keep import settled
 
 if TYPE_CHECKING:
@@ -68,21 +70,35 @@ def check(model: Problem, *, seed: int | None = None) -> Audit:
     sequence = seed_sequence(seed)
     rng = np.random.default_rng(sequence)
     with one_blas_thread():
-        landscape = survey(settled(model), rng)
-        starts, findings = _level_set(landscape)
+        landscape = survey(whole := settled(model), rng)
+        starts, findings = _level_set(whole, landscape)
         maps = Maps(model, landscape, starts)
         faulty = {x.quantity for x in findings if x.kind == "infeasible"}
         for one in maps:
             findings += describe(one, maps, model.program.sources, one.name in faulty)
         findings += _shared_redundancy(maps, starts, findings)
+        findings += map(_describe_bound, model.bounds)
         if starts is not None and not faulty:
             findings += _conflicts(model, sequence)
     return Audit(tuple(sorted(findings, key=lambda finding: not finding.is_fault)))
 
 
-def _level_set(landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
-    """The faults of all the constraints together, and points that meet them."""
+def _describe_bound(bound: Bound) -> Finding:
+    message = (
+        f"{bound.name!r} is {bound.kind}. That only cuts the density off, so no Jacobian or Gram "
+        "term is due. `conflict` gives the prior probability of the region."
+    )
+    return Finding("bound", bound.name, message)
+
+
+def _level_set(model: Problem, own: Landscape) -> tuple[Starts | None, list[Finding]]:
+    """The faults of all the constraints and bounds together, and points that meet the constraints.
+
+    The points are in the model's `own` coordinates.
+    """
     try:
+        simple, _ = simplified(model, substitutes=False)
+        landscape = own if simple is model else survey(simple, own.rng)
         reduction = reduce(landscape, "penalty")
     except InfeasibleError as error:
         message = f"{error} As written, there is no distribution."
@@ -105,7 +121,11 @@ def _level_set(landscape: Landscape) -> tuple[Starts | None, list[Finding]]:
             "versions converge to it slowly, and weights between the measures are heavy-tailed."
         )
         findings += [Finding("singular", name, message) for name in density.names_of(row)]
-    return reduction.starts, findings
+    if landscape is own:
+        return reduction.starts, findings
+    with suppress(CoareaError):  # Only a limit may meet them, which no coordinate reaches.
+        return find_starts(own), findings
+    return None, findings
 
 
 def _unmet_soft_constraints(starts: Starts) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,13 +10,14 @@ from scipy.special import ndtri_exp
 
 from coarea.analysis.evidence import Ladder
 from coarea.analysis.predictive import Predictive, Sample
+from coarea.analysis.region import region_of
 from coarea.analysis.report import Report
 from coarea.analysis.surprise import log_p_value
 from coarea.arguments import seed_sequence
 from coarea.compilation import one_blas_thread
 from coarea.errors import InfeasibleError, ModelError, SamplingWarning
 from coarea.model.problem import Problem, require_model
-from coarea.planning.stages import reduce
+from coarea.planning.stages import reduce, simplified, survey
 from coarea.target.normals import normal_terms, restated
 
 if TYPE_CHECKING:
@@ -38,11 +39,22 @@ class Verdict(NamedTuple):
 @dataclass(frozen=True, repr=False)
 class Conflict(Report):
     log_evidence: float
-    """The log density of the constraints' values under the prior; NaN if that is improper."""
+    """The log density of the constraints' values under the prior, with the bounds holding.
+
+    It is NaN if the prior is improper.
+    """
     log_evidence_se: float
     log_p_value: float
     constraints: dict[str, Verdict]
     notes: tuple[str, ...] = ()
+    log_probability: float = 0.0
+    """Of the region that the bounds leave, under the prior without the constraints."""
+    log_probability_se: float = 0.0
+
+    @property
+    def probability(self) -> float:
+        """The chance that the prior gives to the region that the bounds leave."""
+        return float(np.exp(self.log_probability))
 
     @property
     def p_value(self) -> float:
@@ -62,6 +74,13 @@ class Conflict(Report):
 
     def _paragraphs(self) -> list[str]:
         lines = list(self.notes)
+        if -np.inf < self.log_probability < 0:
+            lines.append(
+                f"The prior gives the region of the bounds a probability of {self.probability:.3g} "
+                f"(its log is {self.log_probability:.3f} ± {self.log_probability_se:.3f})."
+            )
+        if not self.constraints:
+            return [" ".join(lines) or "No draw from the prior broke a bound."]
         if np.isfinite(self.log_evidence):
             lines.append(
                 f"The log evidence is {self.log_evidence:.3f} ± {self.log_evidence_se:.3f}."
@@ -92,43 +111,64 @@ def conflict(model: Problem, *, seed: int | None = None) -> Conflict:
     Returns
     -------
     Conflict
-        A report. `log_evidence` and `p_value` are of all constraints together.
+        A report. `log_evidence` and `p_value` are of all constraints together, and `probability`
+        is that of the region within the bounds. With only bounds, that is the p-value too.
     """
     require_model(model, "conflict")
+    sequence = seed_sequence(seed)
     with one_blas_thread():
-        if (predictive := predict(model, seed_sequence(seed))) is None:
+        region = region_of(model, sequence)
+        is_empty = region.log_probability == -np.inf
+        predictive = None if is_empty else predict(model, sequence)
+        if not (predictive or model.bounds):
             raise ModelError(
-                "There is nothing to test: the model has no constraint. Add one with `constrain`."
+                "There is nothing to test: the model has no constraint. Add one with `constrain` "
+                "or `bound`."
             )
-        reference, notes = predictive.draw(predictive.given), _on_reference(predictive)
-        overall, alone = log_p_values(predictive, reference)
-        others = dict.fromkeys(alone, np.nan)
-        evidence = np.nan, np.nan
-        try:
-            # A degenerate level set still has an evidence, if only an infinite one.
-            with suppress(ModelError):
-                reduce(predictive.landscape, "penalty")
-        except InfeasibleError as error:
-            overall, notes = -np.inf, [*notes, f"The rigid constraints cannot be met. {error}"]
-            evidence = (-np.inf, 0.0) if predictive.has_proper_prior else evidence
-        else:
-            if predictive.has_proper_prior or _is_scalar(predictive):
-                ladder = Ladder(predictive, reference)
-                overall = ladder.log_p_value() if _is_scalar(predictive) else overall
-                evidence = ladder.log_evidence if predictive.has_proper_prior else evidence
-            if len(alone) > 1:
-                others = {name: _given_others(predictive, name) for name in alone}
-    if evidence[0] == np.inf:
-        notes.append("The evidence is infinite: the prior piles up at these very values.")
-    if len(alone) == 1:
-        alone = others = dict.fromkeys(alone, overall)
-    if predictive.problems:
+        report = _test(predictive) if predictive else Conflict(0.0, 0.0, region.log_probability, {})
+    if region.problems or (predictive and predictive.problems):
         warnings.warn(
             "A run for `conflict` did not mix well, so the figures are rough. Look for very heavy "
             "tails, a flat direction, or a hierarchical prior that could be written non-centred.",
             SamplingWarning,
             stacklevel=3,
         )
+    return replace(
+        report,
+        log_evidence=report.log_evidence + region.log_probability,
+        log_evidence_se=float(np.hypot(report.log_evidence_se, region.error)),
+        notes=(*region.notes, *report.notes),
+        log_probability=region.log_probability,
+        log_probability_se=region.error,
+    )
+
+
+def _test(predictive: Predictive) -> Conflict:
+    """Of the constraints, with the prior held within any bounds."""
+    reference, notes = predictive.draw(predictive.given), _on_reference(predictive)
+    overall, alone = log_p_values(predictive, reference)
+    others = dict.fromkeys(alone, np.nan)
+    evidence = np.nan, np.nan
+    try:
+        # A degenerate level set still has an evidence, if only an infinite one.
+        with suppress(ModelError):
+            simple, _ = simplified(predictive.model, substitutes=False)
+            is_same = simple is predictive.model
+            reduce(predictive.landscape if is_same else survey(simple, predictive.rng), "penalty")
+    except InfeasibleError as error:
+        overall, notes = -np.inf, [*notes, f"The rigid constraints cannot be met. {error}"]
+        evidence = (-np.inf, 0.0) if predictive.has_proper_prior else evidence
+    else:
+        if predictive.has_proper_prior or _is_scalar(predictive):
+            ladder = Ladder(predictive, reference)
+            overall = ladder.log_p_value() if _is_scalar(predictive) else overall
+            evidence = ladder.log_evidence if predictive.has_proper_prior else evidence
+        if len(alone) > 1:
+            others = {name: _given_others(predictive, name) for name in alone}
+    if evidence[0] == np.inf:
+        notes.append("The evidence is infinite: the prior piles up at these very values.")
+    if len(alone) == 1:
+        alone = others = dict.fromkeys(alone, overall)
     verdicts = {
         name: Verdict(
             int(_rows(predictive, name).sum()), *np.exp([alone[name], others[name]]).tolist()

@@ -21,6 +21,7 @@ Kind = Literal[
     "tilted_prior",
     "improper",
     "conflict",
+    "bound",
 ]
 _FAULTS: tuple[Kind, ...] = ("singular", "infeasible", "tilted_prior", "improper", "conflict")
 _FAULTS += ("missing_jacobian", "wrong_jacobian")

@@ -18,7 +18,7 @@ from coarea.model.edits import with_term
 from coarea.model.problem import Problem, require_model
 from coarea.model.quantity import Quantity, finite_array
 from coarea.model.traced import Traced, trace
-from coarea.planning.stages import centred, reduce, survey
+from coarea.planning.stages import centred, reduce, simplified, survey
 from coarea.priors.keep import settled
 from coarea.profiles.anchors import LEAST_SHARE, linked, log_masses, shares, whole_segments
 from coarea.profiles.levels import Level, Levels
@@ -29,7 +29,7 @@ from coarea.profiles.table import points_of
 from coarea.progress import progress_bar
 from coarea.sampling.remote import check_executor
 from coarea.sampling.trace import trace_name
-from coarea.target.tied import with_laws_exposed
+from coarea.target.tied import exposed
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -102,9 +102,10 @@ def free_energy(
         progress_bar(progress, count) as report,
         ThreadPoolExecutor(1) as pool,
     ):
-        model = centred(with_laws_exposed(settled(model)), np.random.default_rng(search_seed))
+        model = centred(exposed(settled(model)), np.random.default_rng(search_seed))
         if measure == "surface":
             model = _by_area(model, constraint, axes, np.random.default_rng(search_seed))
+        model, _ = simplified(model)
         place = _place(model, constraint, axes)
         plain = pool.submit(_plain_draws, model, place, plain_seed)
         draws = draws or affordable_draws(

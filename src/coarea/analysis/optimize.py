@@ -21,7 +21,7 @@ from coarea.model.problem import Problem, require_model
 from coarea.model.program import Values, element_label
 from coarea.planning.init import Init, read_init
 from coarea.planning.reduction import Reduction
-from coarea.planning.stages import reduce, survey
+from coarea.planning.stages import reduce, simplified, survey
 from coarea.priors.keep import settled
 from coarea.sampling.strain import extended
 from coarea.target.target import ReducedTarget
@@ -43,7 +43,10 @@ class Mode(Report):
     sds: dict[str, np.ndarray]
     """Laplace standard deviations along the set: 0 at a bound, inf where the mode is flat."""
     multipliers: dict[str, np.ndarray]
-    """By constraint: how fast the maximum of the log density rises with the constraint's value."""
+    """By constraint: how fast the maximum of the log density rises with the constraint's value.
+
+    Under "bound on" and its name, a bound has the like rate for the limit that the mode is on.
+    """
     log_density: float
 
     def to_dataframe(self) -> "DataFrame":
@@ -81,7 +84,7 @@ def optimize(
     starts: int = 64,
     init: Init | None = None,
 ) -> Mode:
-    """Maximise the density of the declared parameters, subject to the constraints.
+    """Maximise the density of the declared parameters, subject to the constraints and bounds.
 
     Parameters
     ----------
@@ -118,7 +121,8 @@ def optimize(
         # Each lifted row would add a coordinate to the Hessian.
         n_soft = sum(c.size for c in model.constraints if c.is_soft)
         is_tall = n_soft > max(100, model.program.layout.size)
-        reduction = reduce(survey(model, rng, given), "penalty" if is_tall else "auto", given)
+        simple, given = simplified(model, given, substitutes=False)
+        reduction = reduce(survey(simple, rng, given), "penalty" if is_tall else "auto", given)
         problem = _Problem(reduction.target, float(gram), reduction.scale)
         size = reduction.target.size
         expand = Rowwise(_expand, problem, size, size**2)
@@ -255,7 +259,7 @@ def _on_corner(problem: _Problem, reduction: Reduction, position: np.ndarray) ->
     raise ModelError(
         f"The climb to the mode did not settle in {dimension:,} dimensions: the density has a "
         f"corner there, as `abs` makes (the limit is {_MAX_POLISHED} dimensions), or a wall. "
-        "Smooth the corners, declare a wall as a bound, or use `sample`."
+        "Smooth the corners, state a wall with `bound`, or use `sample`."
     )
 
 
@@ -275,6 +279,7 @@ def _describe(
         sds[name] = np.where(sd > 1e5 * np.ptp(scattered[name], axis=0), np.inf, sd)
     multipliers: dict[str, np.ndarray] = {}
     for constraint, rate in zip(problem.target.density.constraints, rates, strict=True):
-        whole = multipliers.setdefault(constraint.name, np.zeros(constraint.shape))
+        name = "bound on " * bool(constraint.limits.value) + constraint.name
+        whole = multipliers.setdefault(name, np.zeros(constraint.shape))
         whole.flat[constraint.elements] = rate
     return Mode({x: np.asarray(values[x]) for x in sds}, sds, multipliers, float(at.value[0]))

@@ -17,7 +17,7 @@ from coarea.model.traced import Traced, trace
 from coarea.planning.landscape import Landscape
 from coarea.planning.lifting import shared_method
 from coarea.planning.ridges import level_directions
-from coarea.planning.stages import judge, reduce, survey
+from coarea.planning.stages import judge, reduce, simplified, survey
 from coarea.priors.marginal import behind, marginal
 from coarea.profiles.plain import affordable_draws, draws_of
 from coarea.target.density import join
@@ -126,11 +126,14 @@ class Predictive:
         self.model, self.landscape = model, survey(model, self.rng)
         self._flat = _level_directions(self.landscape)
         try:
-            judge(reduce(survey(replace(model, constraints=()), self.rng), "auto"), may_drift=True)
+            bare, _ = simplified(replace(model, constraints=()))
+            judge(reduce(survey(bare, self.rng), "auto"), may_drift=not model.bounds)
         except ImproperError:
             (loose,) = np.nonzero(self.landscape.gaussian.loose)
             self._flat = np.hstack([self._flat, np.arange(n)[:, None] == loose])
             return False
+        if model.bounds:  # They close any way that is level without them.
+            self._flat = self._flat[:, :0]
         return not self._flat.size
 
     def _training(self, rows: np.ndarray) -> np.ndarray:

@@ -11,12 +11,13 @@ from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import ModelError, SamplingWarning
 from coarea.geometry.gram import half_log_gram
 from coarea.geometry.sparse import row_norms
+from coarea.model.bound import Bound
 from coarea.model.labels import label_order
 from coarea.model.problem import Problem, require_model
 from coarea.model.program import Layout, Parameter, Program, Values
 from coarea.model.traced import Traced, trace
 from coarea.planning.reduction import Reduction
-from coarea.planning.stages import Options, explore, judge, reduce, survey
+from coarea.planning.stages import Options, explore, judge, reduce, simplified, survey
 from coarea.priors.keep import settled
 from coarea.sampling.draws import Draws
 from coarea.sampling.run import plan_for, run
@@ -37,14 +38,16 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     """Resample a trace of `source` so that it follows `target`, with Pareto-smoothed weights.
 
     The models must have the same parameters and the same rigid level set. They may differ in
-    the measure, the scales of soft constraints, the way a constraint is written, or the density.
+    the measure, the scales of soft constraints, the way a constraint is written, the bounds, or
+    the density.
 
     Returns
     -------
     xarray.DataTree
         As many draws as before, some repeated. `posterior.attrs` holds `pareto_k` and
         `ess_fraction`, the share of the sample that the weights leave effective. If the trace
-        misses a component or a mode of the target, the target is sampled anew, and that share is 0.
+        misses a component or a mode of the target, or the source has a bound that the target
+        lacks, the target is sampled anew, and that share is 0.
     """
     require_model(source, "reweight")
     require_model(target, "reweight")
@@ -52,17 +55,23 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     coordinates = _coordinates(trace, source)
     chains, draws, size = coordinates.shape
     points = coordinates.reshape(-1, size)
+    # No weight shows what lies beyond a bound of the source, or off a limit that its draws are on.
+    if not (np.isfinite(points).all() and all(_is_implied(x, target) for x in source.bounds)):
+        return _sampled_anew(target, chains, draws)
     with one_blas_thread():
         rng = np.random.default_rng(0)
         old, new = (reduce(survey(settled(x), rng), "penalty") for x in (source, target))
         _check_level_sets(old, new, points)
-        judge(new, may_drift=True)
+        simple, _ = simplified(new.model)
+        judge(reduce(survey(simple, rng), "penalty") if target.bounds else new, may_drift=True)
     (log_old, old_values), (log_new, values) = (_evaluate(x.target, points) for x in (old, new))
     for name in source.program.parameters:
         if not np.allclose(old_values[name], values[name], rtol=1e-9, atol=0):
             raise ModelError(f"The models do not match: {name!r} has different bounds in each.")
     if not np.isfinite(log_old).all():
         raise ModelError("The trace is not of the source model, which gives some draws no density.")
+    for bound in target.bounds:
+        log_new = np.where(jax.vmap(bound.holds)(values), log_new, -np.inf)
     weights, attrs = _smooth(log_new - log_old)
     if not _covers(new, points):
         return _sampled_anew(target, chains, draws)
@@ -77,17 +86,35 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     return assemble(target, resampled, attrs)
 
 
+def _is_implied(bound: Bound, model: Problem) -> bool:
+    """Whether the model has the same bound, or one with narrower limits."""
+
+    flatten: Any = jax.tree.flatten
+
+    def is_narrower(other: Bound) -> bool:
+        (ours, first), (theirs, second) = map(flatten, (bound.rows, other.rows))
+        is_same = first == second and all(map(np.array_equal, ours, theirs))
+        return is_same and bool(((bound.lower <= other.lower) & (other.upper <= bound.upper)).all())
+
+    return any(map(is_narrower, model.bounds))
+
+
 def _covers(reduction: Reduction, points: np.ndarray) -> bool:
     """Whether the draws reach every component that a search of the target finds.
 
-    No weight can show one that they miss.
+    No weight can show one that they miss. Slacks have no counterpart in the draws, so under
+    bounds the target must have only one.
     """
     with one_blas_thread():
-        reduction = reduce(reduction.starts.landscape, "auto")
+        landscape = reduction.starts.landscape
+        if bounds := landscape.model.bounds:
+            landscape = survey(simplified(landscape.model)[0], landscape.rng)
+        reduction = reduce(landscape, "auto")
         found = explore(reduction, np.random.SeedSequence(0), Options(may_drift=True))
     if found is None or found.census.is_single:
         return True
-    return all(found.search.overlap.is_visited(x, points) for x in found.census.components)
+    visited = (found.search.overlap.is_visited(x, points) for x in found.census.components)
+    return not bounds and all(visited)
 
 
 def _sampled_anew(target: Problem, chains: int, count: int) -> "DataTree":

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from coarea.public import Model
 
 app = typer.Typer(
-    help="Sample, check and compare Stan programs under equality constraints.",
+    help="Sample, check and compare Stan programs under constraints.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -42,7 +42,10 @@ ProgramFile = Annotated[Path, typer.Argument(metavar="MODEL.stan", help="The Sta
 DataFile = Annotated[Path | None, typer.Option(help="Its data, in CmdStan's JSON format.")]
 Equations = Annotated[
     list[str] | None,
-    typer.Option(help='Stan expressions on each side of "=", as in "z = 1". It may be repeated.'),
+    typer.Option(
+        help='Stan expressions on each side of "=", "<=" or ">=", as in "z = 1" or "0 <= z <= 1". '
+        "It may be repeated."
+    ),
 ]
 Scales = Annotated[
     list[str] | None,
@@ -205,7 +208,12 @@ def _load(
     model = translation.model
     for equation, (scale, measure) in zip(equations or (), pairs, strict=True):
         chosen: Any = str(measure or Measure.conditional)
-        model = constrain(translation.blocks, model, equation, scale, chosen)
+        before, model = model, constrain(translation.blocks, model, equation, scale, chosen)
+        is_own = len(scales or ()) == count and scale != "0"
+        if is_own and len(model.constraints) == len(before.constraints):
+            raise ModelError(
+                f"An inequality cannot be soft: the --scale of {equation!r} must be 0."
+            )
     return model
 
 

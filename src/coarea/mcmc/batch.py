@@ -13,6 +13,7 @@ from jax import Array
 from coarea.compilation import QUICK, jit
 from coarea.geometry.metric import Metric
 from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, tuning_left, windows_left
+from coarea.mcmc.billiards import billiards
 from coarea.mcmc.chain import STATS, Settings, Snapshot, statistics
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import integrator_for
@@ -93,7 +94,8 @@ class Batch:
         (first, *kept), self._window = self._window, []
         draws, forces = np.stack(kept, axis=2)
         is_healthy = self._thaw(first)[::stride]
-        self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (draws, forces)))
+        if self._context[0].walls is None:
+            self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (draws, forces)))
         self._state = self._state._replace(step_size=self._state.step_size.restarted(len(kept)))
 
     def advance(self, iterations: int, phase: Phase) -> Iterator[tuple[Array, Array, Array]]:
@@ -153,8 +155,11 @@ def _advance(
         is_on = phase >= settings.moves_from
         position, _ = moves.apply(target, settings.limits(phase), is_on, position, seed)
         tuning = step_size, n_steps, limits.halvings, limits.is_falling
-        draw, info = hmc(integrator, *tuning, position, noise, seed)
-        info = info._replace(reached_max_treedepth=(longest == most) & (most > 0))
+        if target.walls is None:
+            draw, info = hmc(integrator, *tuning, position, noise, seed)
+            info = info._replace(reached_max_treedepth=(longest == most) & (most > 0))
+        else:
+            draw, info = billiards(target.walls, step_size, limits, position, noise, seed)
         return draw.position, draw.acceleration, statistics(integrator, draw, info, step_size)
 
     positions, accelerations, stats = jax.vmap(transition)(state.positions, noise, seeds)

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +19,10 @@ from coarea.mcmc.adaptation import (
     Phase,
     StepSize,
     tuning_left,
+    warmup_windows,
     windows_left,
 )
+from coarea.mcmc.billiards import billiards
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import Integrator, integrator_for
 from coarea.mcmc.metric import estimate_metric
@@ -124,7 +127,7 @@ class Kernel:
         self, target: Target, size: int, settings: Settings, moves: Moves | None = None
     ) -> None:
         self.low_rank, self.size = target.gram.takes_low_rank, size
-        self.repeats = int(settings.repeats)
+        self.repeats, self.has_own_metric = int(settings.repeats), target.walls is not None
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         self._restarts = np.zeros((min(_MAX_RESTARTS, self.capacity), size + 2))
         self._context = on_cpu((target, settings, moves or Moves()))
@@ -231,6 +234,10 @@ class Chain:
 
     def fit_metric(self, warmup: int, done: int = 0) -> Iterator[Chunk]:
         """The windows of a warm-up of this length."""
+        if self.kernel.has_own_metric:
+            left = max(sum(warmup_windows(warmup)) - done, 0)
+            yield from self.advance(left, Phase.STEP_SIZE)
+            return
         for length, seen in windows_left(warmup, done):
             stride = min(1 + length * len(self.metric.scale) // WINDOW_NUMBERS, 1 + length // 40)
             for chunk in self.advance(length - seen, Phase.of_window(length)):
@@ -291,7 +298,7 @@ def _advance(
         is_brief = uniform(seeds[i], -1) < settings.brief
         depth = jnp.where(is_brief, jnp.minimum(limits.depth, BRIEF_DEPTH), limits.depth)
         own = limits._replace(depth=depth)
-        draw, info = nuts(integrator, step_size, own, position, noise[i], seeds[i])
+        draw, info = transition(step_size, own, position, noise[i], seeds[i])
         tuned = state.step_size.update(info.acceptance_rate, settings.target_accept)
         stats = statistics(integrator, draw, info._replace(n_steps=info.n_steps + steps), step_size)
         row = jnp.concatenate([draw.position, draw.acceleration, stats])
@@ -301,6 +308,8 @@ def _advance(
 
     target = target.folded()
     integrator = integrator_for(target, metric)
+    has_walls = target.walls is not None
+    transition = partial(billiards, target.walls) if has_walls else partial(nuts, integrator)
     limits = settings.limits(phase, target.rank < noise.shape[1])
     width = 2 * noise.shape[1] + len(STATS)
     return lax.fori_loop(0, count, iterate, (state, jnp.zeros(len(noise) * width)))

@@ -46,7 +46,7 @@ class Loosened:
     inner: Any
     path: Path
 
-    redundancy = None
+    redundancy = walls = None
     gram = Dense()
 
     @property

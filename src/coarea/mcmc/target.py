@@ -37,6 +37,10 @@ class Target(Protocol):
     def needs_full_newton(self) -> bool:
         """Whether the rows are so nearly dependent that a frozen Jacobian is of no use."""
 
+    @property
+    def walls(self) -> Any:
+        """The `Walls` that trajectories reflect at, which have a metric of their own; or None."""
+
     def folded(self) -> "Target":
         """The same, with what depends on no position computed in advance."""
 

@@ -56,6 +56,8 @@ class Constraint:
     """Of a quantity that is an angle."""
     has_heavy_tails: bool = field(default=False, metadata={"static": True})
     """Whether the density of its noise, if it has any, falls only like a power."""
+    limits: Aside = field(default_factory=Aside)
+    """In words, if it ties the quantity of a bound to a slack."""
     noise_law: Aside = field(default_factory=Aside)
     """The distribution behind `noise`, to draw from."""
 
@@ -74,11 +76,17 @@ class Constraint:
     @property
     def kind(self) -> str:
         """All that decides the distribution, apart from the equation itself."""
+        if self.limits.value:
+            return str(self.limits.value)
         kind = "soft" if self.is_soft else "rigid"
         if isinstance(self.scale, np.ndarray):
             ends = dict.fromkeys(f"{x:.6g}" for x in (self.scale.min(), self.scale.max()))
             kind += f" at scale {' to '.join(ends)}"
         return f"{kind}, {self.measure}" + "".join(f", keeping {name}" for name in self.keep)
+
+    def part(self, rows: np.ndarray, **changes: Any) -> "Constraint":
+        """Only these rows."""
+        return replace(self, value=self.value[rows], elements=self.elements[rows], **changes)
 
     def label(self, row: int | np.integer) -> str:
         return element_label(self.name, self.shape, self.elements[row])
@@ -109,12 +117,8 @@ class Constraint:
                 f"{self.name!r} has multivariate noise and a scale with zeros: "
                 "state the rigid elements as a constraint of their own."
             )
-
-        def part(rows: np.ndarray, **changes: Any) -> Constraint:
-            return replace(self, value=self.value[rows], elements=self.elements[rows], **changes)
-
-        soft = part(~is_rigid, scale=np.asarray(self.scale)[~is_rigid])
-        return tuple(x for x in (part(is_rigid, scale=None, noise=None), soft) if x.size)
+        soft = self.part(~is_rigid, scale=np.asarray(self.scale)[~is_rigid])
+        return tuple(x for x in (self.part(is_rigid, scale=None, noise=None), soft) if x.size)
 
     def _rows(self, array: Array) -> Array:
         flat = jnp.broadcast_to(array, self.shape).ravel().astype(float)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from coarea.model.law import Law
 from coarea.model.problem import Problem
-from coarea.model.program import Evaluation, Values
+from coarea.model.program import Evaluation, Program, Values
 from coarea.model.traced import trace
 
 Function = Callable[[Values, Values], Array]
@@ -19,6 +20,17 @@ def with_run(model: Problem, run: Callable[[Values], Evaluation], **changes: Any
     """`changes` are to the program's other fields."""
     traced = trace(run, changes.get("layout", model.program.layout).types, "the model")
     return replace(model, program=replace(model.program, run=traced, **changes))
+
+
+def inverse_among(program: Program) -> Callable[[Values], Values]:
+    """Its `unconstrain`, for a program that has lost some of its parameters."""
+
+    def unconstrain(values: Values) -> Values:
+        defaults = program.values(program.layout.unravel(np.zeros(program.layout.size)))
+        free = program.unconstrain({x: values.get(x, defaults[x]) for x in program.parameters})
+        return {name: free[name] for name in values}
+
+    return unconstrain
 
 
 def with_term(model: Problem, name: str, term: Function) -> Problem:

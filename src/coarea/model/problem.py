@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from coarea.errors import ModelError
+from coarea.model.bound import Bound, state_bound
 from coarea.model.constraint import Constraint, Measure, check_measure, state_constraint
 from coarea.model.law import Law
 from coarea.model.program import Program
@@ -28,6 +29,7 @@ class Problem:
     """What `set_prior` has done, with the error of each estimate."""
     extensions: int = 0
     """How often those estimates have been extended to follow a posterior."""
+    bounds: tuple[Bound, ...] = ()
 
     def constrain(
         self,
@@ -72,8 +74,31 @@ class Problem:
         added = state_constraint(self.program, quantity, value, scale, noise, measure, kept, name)
         return self._with(self.constraints + added)
 
+    def bound(
+        self, quantity: Quantity, lower: Any = None, upper: Any = None, *, name: str | None = None
+    ) -> Self:
+        """Require a quantity to stay within limits, element by element.
+
+        The density is multiplied by 1 where lower ≤ quantity ≤ upper, and by 0 elsewhere. No
+        Jacobian or Gram term is due, and the quantity is no part of any surface measure.
+
+        Parameters
+        ----------
+        quantity
+            The name of a parameter or derived quantity, or a JAX function of the dict `p` that
+            holds them all. It may have any shape, and be linear or curved.
+        lower, upper
+            Numbers, or arrays that broadcast to the quantity. None or an infinity is no limit.
+        name
+            What messages and reports call it. The default is the name of the quantity or the
+            function, or else `bound_1`, `bound_2`, …
+        """
+        name = name or self.name_for(quantity, f"bound_{len(self.bounds) + 1}")
+        added = state_bound(self.program, quantity, lower, upper, name)
+        return replace(self, bounds=self.bounds + added)
+
     def prior(self) -> Self:
-        """The model without its likelihood. Constraints and factors stay."""
+        """The model without its likelihood. Constraints, bounds and factors stay."""
         for name in sorted(self.program.unclassified):
             raise ModelError(
                 f"The term at {self.program.sources.get(name, name)} may be prior or likelihood, "
@@ -100,13 +125,17 @@ class Problem:
 
     @property
     def summary(self) -> str:
-        """The constraints in words, as a trace records them."""
-        return "; ".join(f"{c.name} ({c.kind})" for c in self.constraints)
+        """The constraints and bounds in words, as a trace records them."""
+        return "; ".join(f"{c.name} ({c.kind})" for c in self._conditions)
 
     @property
     def kinds(self) -> str:
         """The summary without the names."""
-        return "; ".join(c.kind for c in self.constraints)
+        return "; ".join(c.kind for c in self._conditions)
+
+    @property
+    def _conditions(self) -> list[Constraint | Bound]:
+        return [*self.constraints, *self.bounds]
 
     def __repr__(self) -> str:
         types = self.program.values.types

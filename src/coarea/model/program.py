@@ -41,6 +41,16 @@ class Parameter(NamedTuple):
     bounded: bool
     radial: bool = False
     """Whether its value is only the direction of its coordinates, along their last axis."""
+    part: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """If it is flat and stands for some elements of an array: that one's shape, and which."""
+    slack_of: str = ""
+    """The name of the bound whose slack it is."""
+
+    def label(self, index: int | np.integer) -> str:
+        """The name of the parameter, or of its element, that one of its coordinates stands for."""
+        if self.part:
+            return element_label(self.slack_of or self.name, self.part[0], self.part[1][index])
+        return element_label(self.name, self.free_shape if self.elementwise else (), index)
 
 
 @jax.tree_util.register_static
@@ -80,11 +90,9 @@ class Layout(tuple[Parameter, ...]):
         return jnp.concatenate([jnp.ravel(free[parameter.name]) for parameter in self])
 
     def label(self, coordinate: int | np.integer) -> str:
-        """The name of the parameter, or of its element, that a coordinate stands for."""
         for parameter, where in zip(self, self.slices.values(), strict=True):
             if coordinate < where.stop:
-                shape = parameter.free_shape if parameter.elementwise else ()
-                return element_label(parameter.name, shape, coordinate - where.start)
+                return parameter.label(coordinate - where.start)
         raise IndexError(coordinate)
 
 

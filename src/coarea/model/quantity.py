@@ -45,15 +45,18 @@ def evaluate_quantity(quantity: Quantity, values: Values, what: str) -> Array:
     return jnp.asarray(result)
 
 
-def finite_array(numbers: Any, what: str) -> np.ndarray:
+def real_array(numbers: Any, what: str) -> np.ndarray:
     """A float64 copy of a number, a list, or a NumPy, JAX, pandas or xarray array."""
     try:
         if np.iscomplexobj(numbers) or np.asarray(numbers).dtype.kind in "US":
             raise TypeError
-        array = np.ma.filled(np.ma.array(numbers, dtype=np.float64, copy=True), np.nan)
+        return np.ma.filled(np.ma.array(numbers, dtype=np.float64, copy=True), np.nan)
     except TypeError, ValueError:
         raise ModelError(f"{what} must be a real number or an array, not {numbers!r}.") from None
-    if not np.isfinite(array).all():
+
+
+def finite_array(numbers: Any, what: str) -> np.ndarray:
+    if not np.isfinite(array := real_array(numbers, what)).all():
         cause = "NaN" if np.isnan(array).any() else "infinite"
         raise ModelError(f"{what} is {cause}{' in places' if array.ndim else ''}: make it finite.")
     return array

@@ -5,24 +5,27 @@ objects they came from. So a model built again, or with other data of the same s
 nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from coarea.compilation import equations
 from coarea.errors import CoareaError, ModelError
-from coarea.model.freezing import frozen
+from coarea.model.freezing import apply, frozen
 from coarea.model.purity import pure
 from coarea.model.signature import Signature, open_signature
+from coarea.model.sparse_products import sparse_products
 from coarea.preconditions import check_process
 
-_RESHAPES = {"broadcast_in_dim", "concatenate", "gather", "reshape", "slice", "squeeze", "stack"}
+RESHAPES = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze"}
+"""Operations that keep every element of their one operand."""
+_PICKS = {*RESHAPES, "concatenate", "gather", "slice", "stack"} - {"convert_element_type"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +54,34 @@ class Traced:
     code: _Code = field(metadata={"static": True})
 
     def __call__(self, argument: Any) -> Any:
+        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *self._leaves(argument))
+        return jax.tree.unflatten(self.code.outputs, results)
+
+    def overridden(self, argument: Any, changes: Mapping[Any, Callable[..., Any]]) -> Any:
+        """The result, if each of these variables of the program is changed as it is computed."""
+        jaxpr, known = self.code.jaxpr, {}
+
+        def note(variables: Any, arrays: Any) -> None:
+            for variable, array in zip(variables, arrays, strict=True):
+                known[variable] = changes[variable](array) if variable in changes else array
+
+        def read(variables: Any) -> list[Any]:
+            return [x.val if isinstance(x, Literal) else known[x] for x in variables]
+
+        note([*jaxpr.constvars, *jaxpr.invars], [*self.constants, *self._leaves(argument)])
+        for equation in jaxpr.eqns:
+            note(equation.outvars, apply(equation, *read(equation.invars)))
+        return jax.tree.unflatten(self.code.outputs, read(jaxpr.outvars))
+
+    def _leaves(self, argument: Any) -> list[Any]:
         if isinstance(argument, dict):  # It may have gained entries since the tracing.
             argument = {name: argument[name] for name in self.code.inputs.node_data()[1]}
-        leaves = self.code.inputs.flatten_up_to(argument)
-        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *leaves)
-        return jax.tree.unflatten(self.code.outputs, results)
+        return self.code.inputs.flatten_up_to(argument)  # type: ignore[no-any-return]
+
+    @property
+    def variables(self) -> Any:
+        """The program's variables that hold the result."""
+        return jax.tree.unflatten(self.code.outputs, self.code.jaxpr.outvars)
 
     def given(self, some: dict[str, Any]) -> Any:
         """The result, from only those entries of a dict argument that it `reads`."""
@@ -107,9 +133,7 @@ class Traced:
 
     def select(self, part: Callable[[Any], Any]) -> "Traced":
         """Only `part` of the result, and only the operations that it needs."""
-        return self.intermediates(
-            part(jax.tree.unflatten(self.code.outputs, self.code.jaxpr.outvars))
-        )
+        return self.intermediates(part(self.variables))
 
     def intermediates(self, variables: Any) -> "Traced":
         """The function whose result is this pytree of the program's variables."""
@@ -119,6 +143,14 @@ class Traced:
         debug_info = jaxpr.debug_info.with_unknown_names()
         jaxpr = jaxpr.replace(eqns=needed, outvars=results, debug_info=debug_info)
         return Traced(self.constants, _Code(jaxpr, self.code.inputs, outputs))
+
+    def inlined(self) -> "Traced":
+        """With the operations of each `jit`ted helper in place of its call."""
+        jaxpr, steps = self.code.jaxpr, list[JaxprEqn]()
+        own = [*jaxpr.constvars, *jaxpr.invars]
+        results = _inline(jaxpr, dict(zip(own, own, strict=True)), steps)
+        code = replace(self.code, jaxpr=jaxpr.replace(eqns=steps, outvars=results))
+        return Traced(self.constants, code)
 
     def folded(self) -> "Traced":
         """With all that follows from the data alone computed now, so that no loop repeats it."""
@@ -171,13 +203,30 @@ def naming_errors(what: str) -> Iterator[None]:
 def trace(function: Callable[[Any], Any], example: Any, what: str) -> Traced:
     """Trace `function` on arguments like `example`; `what` names it in an error."""
     check_process()
-    with naming_errors(what):
+    with naming_errors(what), sparse_products():
         # JAX caches traces by identity, which would hide data that changed since the last one.
         jaxpr, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
         jaxpr = frozen(pure(jaxpr))
     # The code outlives its model in the cache of executables, so it must not hold the data.
     bare = jaxpr.with_consts([None] * len(jaxpr.consts))
     return Traced(jaxpr.consts, _Code(bare, *map(jax.tree.structure, (example, result))))
+
+
+def _inline(jaxpr: Jaxpr, renamed: dict[Any, Any], steps: list[JaxprEqn]) -> list[Any]:
+    """Append the program's operations to the `steps`, with new variables. Returns its results."""
+
+    def read(variables: Any) -> list[Any]:
+        return [x if isinstance(x, Literal) else renamed[x] for x in variables]
+
+    for equation in jaxpr.eqns:
+        inputs = read(equation.invars)
+        if equation.primitive.name == "jit" and not (inner := equation.params["jaxpr"]).consts:
+            results = _inline(inner, dict(zip(inner.invars, inputs, strict=True)), steps)
+        else:
+            results = [Var(x.aval) for x in equation.outvars]
+            steps.append(equation.replace(invars=inputs, outvars=results))
+        renamed.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
 
 
 def _slice(jaxpr: Jaxpr, results: list[Any]) -> tuple[list[Any], set[Any]]:
@@ -195,7 +244,7 @@ def _is_angle(jaxpr: Jaxpr) -> bool:
     for equation in jaxpr.eqns:
         name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
         inputs = [x for x in equation.invars if getattr(x.aval, "dtype", None) == np.float64]
-        only_moves = name in _RESHAPES and all(
+        only_moves = name in _PICKS and all(
             x in angles for x in inputs if not isinstance(x, Literal)
         )
         if name == "atan2" or only_moves or (name == "jit" and _is_angle(inner[0])):

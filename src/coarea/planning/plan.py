@@ -1,6 +1,7 @@
 """All that is decided before warm-up."""
 
 from dataclasses import dataclass, field
+from textwrap import wrap
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,15 @@ from coarea.errors import ModelError
 from coarea.mcmc.adaptation import Phase
 from coarea.mcmc.chain import MAX_HALVINGS, Settings
 from coarea.mcmc.moves import Moves
+from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.planning.census import NEGLIGIBLE, Census
 from coarea.planning.components import Component, far_apart
 from coarea.planning.lifting import Method
 from coarea.planning.reduction import Reduction
 
+# A printed plan lists this many components.
+_SHOWN = 8
 _MOVES = {
     "symmetries": "changes of sign and swaps",
     "jumps": "jumps between charts",
@@ -42,6 +46,8 @@ class Plan:
     gradients: int = 0
     """That the search took."""
     warnings: tuple[str, ...] = ()
+    is_log_concave: bool = False
+    """Whether it is a flat or normal density on a polytope, which needs no search."""
 
     @property
     def components(self) -> list[Component]:
@@ -107,10 +113,15 @@ class Plan:
 
     def __repr__(self) -> str:
         target = self.reduction.target
+        size, fixed = target.density.layout.size, self.reduction.fixed or ()
         lines = [
-            f"{target.density.layout.size:,} coordinates, {target.rank:,} independent equations, "
+            f"{size:,} coordinate{'s' * (size != 1)}, "
+            f"{target.rank:,} independent equation{'s' * (target.rank != 1)}, "
             f"solver: {target.solver}",
             *self._treatments(),
+            *wrap(
+                f"fixed on a limit: {', '.join(fixed)}" * bool(fixed), 98, subsequent_indent="  "
+            ),
             *self._findings(),
             *(f"warning: {x}" for x in self.warnings),
         ]
@@ -118,13 +129,16 @@ class Plan:
 
     def _treatments(self) -> list[str]:
         target, landscape = self.reduction.target, self.reduction.starts.landscape
-        lines = [
-            f"{c.name} ({c.kind}): met by construction, as it is linear and Gaussian"
-            for c in target.solved
-        ]
+        lines = [f"{c.name} ({c.kind}): {self._solution(c)}" for c in target.solved]
         for constraint, is_lifted in zip(target.density.constraints, target.lifted, strict=True):
             is_linear = landscape.density.rows_of(constraint)[0] in landscape.linear
-            if is_lifted:
+            if not landscape.survey.varies[landscape.density.rows_of(constraint)].any():
+                how = "met by any values of the parameters"
+            elif constraint.limits.value:
+                how = "tied to a slack, which RATTLE follows"
+            elif target.walls is not None:
+                how = "a penalty, which the metric absorbs"
+            elif is_lifted:
                 how = "lifted, as a penalty would shorten the steps"
             elif constraint.is_soft:
                 how = "a penalty, as lifting would cost more than it saves"
@@ -137,7 +151,20 @@ class Plan:
             lines.append(f"{constraint.name} ({constraint.kind}): {how}")
         return lines
 
+    def _solution(self, constraint: Constraint) -> str:
+        """How a constraint is met that the sampler does not see."""
+        target = self.reduction.target
+        if target.walls is not None:
+            is_bound = constraint.limits.value
+            return "a wall, as it is linear" if is_bound else "eliminated, as it is linear"
+        if self.reduction.fixed is None:
+            return "met by construction, as it is linear and Gaussian"
+        is_partial = any(c.name == constraint.name for c in target.density.constraints)
+        return f"{'partly ' * is_partial}met by substitution, as it is linear"
+
     def _findings(self) -> list[str]:
+        if self.is_log_concave:
+            return ["components or modes: 1, as the density is log-concave"]
         if (census := self.census) is None:
             return ["components or modes: not searched for"]
         layout, count = self.reduction.target.density.layout, len(census.components)
@@ -152,13 +179,13 @@ class Plan:
             scale = census.components[0].metric.scale[: layout.size]
             name = layout.label(np.argmax(np.ptp(means, axis=0) / scale)).partition("[")[0]
             values: Any = self.reduction.target.density.values
-            for index, component in enumerate(census.components[:8]):
+            for index, component in enumerate(census.components[:_SHOWN]):
                 value = np.asarray(values(component.positions[-1, : layout.size])[name])
                 shown = " ".join(np.array2string(value, precision=3, threshold=6).split())
                 share = np.sum(census.labels == index)
                 lines.append(f"  {index}: reached from {share} starts, as at {name} = {shown}")
-            if count > 8:
-                lines.append(f"  and {count - 8} more")
+            if count > _SHOWN:
+                lines.append(f"  and {count - _SHOWN} more")
         if names := self.moves.names:
             lines.append(f"moves: {', '.join(_MOVES[x] for x in names)}")
         return lines

@@ -34,6 +34,8 @@ _SWAMPED = 1e-9
 class Reduction:
     target: ReducedTarget
     starts: Starts
+    fixed: tuple[str, ...] | None = None
+    """The variables that presolve holds on a limit, as "v[3] = 0"; None if it had no part."""
 
     @property
     def model(self) -> Problem:

@@ -105,8 +105,12 @@ class _RoundUp:
     @property
     def is_split(self) -> bool:
         """Whether more than one of the regions that were explored may have mass."""
+        return len(self._with_mass) > 1
+
+    @property
+    def _with_mass(self) -> list[int]:
         found = list(self._found.values())
-        return bool(np.sum(~is_negligible(np.array([x.mass.high for x in found]), found)) > 1)
+        return [x for x, y in self._found.items() if not is_negligible(y.mass.high, found)]
 
     def lead(self, leader: _Pilot) -> None:
         """Explore the region around a pilot, and join those that it overlaps to it."""
@@ -170,9 +174,7 @@ class _RoundUp:
         self._place(some, list(self._found))
 
     def census(self) -> Census:
-        found = list(self._found.values())
-        kept = [x for x, y in self._found.items() if not is_negligible(y.mass.high, found)]
-        shortfall = self._search.overlap.shortfall
+        kept, shortfall = self._with_mass, self._search.overlap.shortfall
         for label in list(kept) if len(kept) <= _MAX_COMPARED else ():
             others = (self._found[x] for x in kept if x != label)
             if any(shortfall(x, self._found[label].positions) > NEGLIGIBLE_NATS for x in others):

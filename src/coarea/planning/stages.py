@@ -1,5 +1,6 @@
 """The stages that lead from a model to a plan, in their order and with every fall-back.
 
+0. `Presolved`: linear constraints within limits, which `_reflected` plans for where it can.
 1. `survey`: where the density has its mass, and what the constraints look like there.
 2. `reduce`: starting points, and the target with its lifted rows and its solver.
 3. `judge`: a refusal, if there is a witness that the target is improper.
@@ -17,7 +18,7 @@ from itertools import groupby
 
 import numpy as np
 
-from coarea.errors import CoareaError, ImproperError, ModelError
+from coarea.errors import CoareaError, ImproperError, InfeasibleError, ModelError
 from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
@@ -31,14 +32,18 @@ from coarea.planning.landscape import Landscape
 from coarea.planning.lifting import Method, dearness, may_be_tight
 from coarea.planning.pilots import USUAL_RUN, Budget, Pilots
 from coarea.planning.plan import Plan
+from coarea.planning.presolve import Presolved, Substitution
 from coarea.planning.reduction import Reduction, build_target, stiffened
+from coarea.planning.reflection import Reflection
 from coarea.planning.search import Search
 from coarea.planning.starts import find_starts
+from coarea.planning.stated import with_stated_bounds
 from coarea.planning.symmetry import all_symmetries, mirror_images
 from coarea.planning.tempering import tune_loosening
 from coarea.progress import Report, silent
 from coarea.target.normals import NormalTerm, normal_terms, restated
-from coarea.target.tied import with_laws_exposed
+from coarea.target.slacks import with_slacks
+from coarea.target.tied import exposed
 
 # The least search takes some 400 iterations. A run that cannot afford twice that gets none.
 _LEAST_ITERATIONS = 800
@@ -65,6 +70,8 @@ class Options:
     """The model under the other measure will then compile nothing."""
     iterations: int = USUAL_RUN
     """Of the whole run, which bounds the search."""
+    presolve: bool = True
+    """Without it, positions begin with the model's own coordinates."""
     report: Report = silent
     on_reduction: Callable[[Reduction], object] = lambda _: None
     """Is told of the target before the kernel compiles, so that other work can overlap."""
@@ -81,10 +88,75 @@ class Exploration:
 def make_plan(model: Problem, seed: np.random.SeedSequence, options: Options) -> Plan:
     """For a model whose `keep` is settled."""
     rng = np.random.default_rng(seed.spawn(1)[0])
+    stated = with_stated_bounds(model) if options.presolve else model
+    presolved = Presolved.of(exposed(stated)) if options.presolve else None
+    usual = partial(_with_bijectors, stated, presolved, rng, seed, options)
+    reflection = presolved and Reflection(presolved, rng)
+    is_lifting = options.method == "manifold" and any(c.is_soft for c in model.constraints)
+    if not (presolved and reflection and reflection.is_possible) or is_lifting:
+        return replace(usual(), model=model)
+
+    reflected = cache(partial(_reflected, model, presolved, reflection, seed, options))
+    is_explicit = not stated.bounds and Substitution(presolved).is_whole
+    if not is_explicit and reflection.is_promising:
+        plan = reflected()
+        if plan and plan.is_weighted and reflection.is_settled:
+            return plan
+    try:
+        return replace(usual(), model=model)
+    except ModelError, InfeasibleError:  # The polytope has points, so only this way has failed.
+        if (plan := reflected()) is None:
+            raise
+        return plan
+
+
+def _reflected(
+    model: Problem,
+    presolved: Presolved,
+    reflection: Reflection,
+    seed: np.random.SeedSequence,
+    options: Options,
+) -> Plan | None:
+    """It has no moves, so it is not weighted if the search finds several modes."""
+    widened, warnings = presolved.declared.model, list[str]()
+    budget = Budget(options.iterations, 1.0, options.report)
+    if not (
+        reduction := reflection.reduction(seed.spawn(1)[0], budget, _padded(options.init, widened))
+    ):
+        return None
+    reduction = replace(reduction, fixed=tuple(presolved.fixed))
+    plan = Plan(model, reduction, options.method, options.init, gradients=budget.spent)
+    options.on_reduction(reduction)
+    if reflection.has_one_mode(reduction):
+        return replace(plan, is_log_concave=True)
+    if not np.isfinite(presolved.polytope.upper - presolved.polytope.lower).all():
+        # Walls may leave a way out, and the witnesses of that are sought in the bijectors.
+        with suppress(ModelError, InfeasibleError):
+            rng = np.random.default_rng(seed.spawn(1)[0])
+            _, warnings = _proper(widened, presolved, rng, replace(options, method="penalty"))
+    if not (found := explore(reduction, seed.spawn(1)[0], options)):
+        return replace(plan, warnings=tuple(warnings))
+    is_single, spent = found.census.is_single, plan.gradients + found.pilots.budget.spent
+    warnings += [] if is_single else [_unweighted(reduction, found.census)]
+    return replace(
+        plan, census=found.census, is_weighted=is_single, gradients=spent, warnings=tuple(warnings)
+    )
+
+
+def _with_bijectors(
+    model: Problem,
+    presolved: Presolved | None,
+    rng: np.random.Generator,
+    seed: np.random.SeedSequence,
+    options: Options,
+) -> Plan:
+    """The plan in unconstrained coordinates, where each bound has a slack."""
 
     def reduced(terms: list[NormalTerm]) -> tuple[Reduction, list[str]]:
-        reduction, warnings = _proper(restated(model, terms) if terms else model, rng, options)
-        if options.either_measure:
+        own = exposed(restated(model, terms) if terms else model)
+        simpler = Presolved.of(own) if terms and presolved else presolved
+        reduction, warnings = _proper(own, simpler, rng, options)
+        if options.either_measure and not simpler:
             reduction = reduction.for_either_measure({c.name for c in model.constraints})
         return reduction, warnings
 
@@ -242,14 +314,34 @@ def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, boo
     return census, census.is_complete and bool(reached.min() > 1)
 
 
+def _padded(init: np.ndarray | None, model: Problem) -> np.ndarray | None:
+    """With the coordinates that the model has gained left open."""
+    if init is None:
+        return None
+    added = model.program.layout.size - init.shape[1]
+    return np.pad(init, [(0, 0), (0, added)], constant_values=np.nan)
+
+
+def simplified(
+    model: Problem, init: np.ndarray | None = None, substitutes: bool = True
+) -> tuple[Problem, np.ndarray | None]:
+    """The model with slacks for its bounds and no fixed variables, and `init` to match."""
+    model = with_slacks(with_stated_bounds(model))
+    init = _padded(init, model)
+    if (presolved := Presolved.of(model)) is None:
+        return model, init
+    substitution = Substitution(presolved, substitutes)
+    return substitution.model, None if init is None else init[:, substitution.is_kept]
+
+
 def _proper(
-    model: Problem, rng: np.random.Generator, options: Options
+    model: Problem, presolved: Presolved | None, rng: np.random.Generator, options: Options
 ) -> tuple[Reduction, list[str]]:
-    """The first three stages, in the coordinates that are best to sample."""
-    model, init, method = with_laws_exposed(model), options.init, options.method
-    if init is not None:
-        added = model.program.layout.size - init.shape[1]
-        init = np.pad(init, [(0, 0), (0, added)], constant_values=np.nan)
+    """The first three stages for an `exposed` model, in the coordinates that are best to sample."""
+    init, method = _padded(options.init, model), options.method
+    substitution, given = presolved and Substitution(presolved), model
+    if substitution:
+        model, init = substitution.model, None if init is None else init[:, substitution.is_kept]
 
     def solved(block: GaussianBlock) -> Reduction:
         own = None if init is None else block.standardise(init)
@@ -265,6 +357,9 @@ def _proper(
         reduction = reduce(survey(model, rng, init), method, init)
         if stiffer := stiffened(reduction):
             reduction = reduce(survey(stiffer, rng, init), method, init)
+    if presolved and substitution:
+        target = replace(reduction.target, solved=substitution.solved)
+        reduction = replace(reduction, target=target, fixed=tuple(presolved.fixed))
     try:
         warnings = judge(reduction, options.may_drift)
     except ImproperError as error:
@@ -274,7 +369,7 @@ def _proper(
 
     # With no data to hold it open, a hierarchical prior is a funnel.
     has_data = model.has_likelihood and model.program.likelihood
-    is_bare = model.constraints and can_solve and not keeps and not has_data
+    is_bare = model is given and model.constraints and can_solve and not keeps and not has_data
     if is_bare and (scales := reduction.propriety.funnel_scales()):
         with suppress(ModelError):  # It is not linear and Gaussian.
             reduction = solved(GaussianBlock(model, rng, scales))
@@ -287,7 +382,7 @@ def _unweighted(reduction: Reduction, census: Census) -> str:
         return (
             "The weights of the components or modes are unknown. Pilot chains found one, but the "
             "search used up its budget while some had yet to join it. So the draws may miss "
-            "others. A longer run gets a longer search, up to 8,000 iterations over all chains."
+            f"others. A longer run gets a longer search, up to {USUAL_RUN:,} iterations in all."
         )
     return (
         f"The weights of the components or modes are unknown. Pilot chains stayed apart in "

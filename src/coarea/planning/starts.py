@@ -11,6 +11,9 @@ from coarea.geometry.singular import degenerate_row
 from coarea.geometry.sparse import are_finite, chosen
 from coarea.planning.landscape import Landscape
 
+# Falls in a log or a logit, which leave a parameter within 1e-3 and 3e-7 of its bound.
+_NEAR, _ON = 7.0, 15.0
+
 
 @dataclass(frozen=True)
 class Starts:
@@ -134,7 +137,12 @@ def no_start(
     linearise = landscape.probe.linearise(rigid)
     typical = np.median(np.abs(landscape.survey.residuals[:, rigid]), axis=0)
     in_reach = (np.abs(descent.residuals) < 1e-9 * typical).all(axis=1)
-    if in_reach.any() and (pinned := _pinned(landscape, descent.points[in_reach])):
+    has_slacks = any(p.slack_of for p in density.layout)
+    if (
+        in_reach.any()
+        and not has_slacks
+        and (pinned := _pinned(landscape, descent.points[in_reach]))
+    ):
         return pinned
 
     least = descend(linearise, descent.points, scale, sizes=typical)
@@ -150,6 +158,8 @@ def no_start(
         f"No feasible point was found from {origin}. The smallest residual reached is "
         f"{misses[best].max():.3g}, missing {listed}{' and more' if len(unmet) > 8 else ''}."
     )
+    if limits := _at_limits(landscape, least.points[[best]], _NEAR):
+        facts += f" There {limits} reach{'es' * (',' not in limits)} a limit."
     if agreeing > max(len(points) / 2, 4):
         return InfeasibleError(
             f"{facts} {agreeing} of {len(points)} dispersed starts fall to that same minimum. "
@@ -166,18 +176,21 @@ def no_start(
 
 def _pinned(landscape: Landscape, points: np.ndarray) -> InfeasibleError | None:
     """The error to raise if the search for a solution always ran into a bound."""
-    layout = landscape.density.layout
-    # A fall of 15 in a log or a logit leaves a parameter within 3e-7 of its bound.
-    drift = np.abs(points - landscape.gaussian.centres[0]).min(axis=0) * layout.bounded
-    if drift.max() < 15:
+    if not (names := _at_limits(landscape, points, _ON)):
         return None
-    names = ", ".join(dict.fromkeys(repr(layout.label(i)) for i in np.flatnonzero(drift >= 15)))
     return InfeasibleError(
         f"The constraints hold only with {names} on the bound of its support, where the "
-        "residual tends to 0 but no density is left. Fix it at that value in the model and "
-        "drop the equation that pins it, or widen its bounds.",
+        "residual tends to 0 but no density is left. Fix it at that value in the model, and "
+        "drop the equation that pins it.",
         landscape.density.names_of(landscape.rigid),
     )
+
+
+def _at_limits(landscape: Landscape, points: np.ndarray, depth: float) -> str:
+    """The bounded parameters and slacks whose coordinates have gone so far at all the points."""
+    layout = landscape.density.layout
+    drift = np.abs(points - landscape.gaussian.centres[0]).min(axis=0) * layout.bounded
+    return ", ".join(dict.fromkeys(repr(layout.label(i)) for i in np.flatnonzero(drift >= depth)))
 
 
 def _narrow(scale: np.ndarray, points: np.ndarray) -> np.ndarray:

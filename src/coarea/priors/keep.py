@@ -81,7 +81,7 @@ def _log_evidence(model: Problem, name: str, far: np.ndarray | None) -> tuple[Ta
     """Minus that, along the scalar's unconstrained coordinate, and the error that it leaves."""
     seed = np.random.SeedSequence(0)
     rng = np.random.default_rng(seed)
-    bare = replace(model.prior(), constraints=())
+    bare = replace(model.prior(), constraints=(), bounds=())
     bare = with_derived(bare, _COORDINATE, lambda free, _: free[name].ravel())
     (level,) = bare.constrain(_COORDINATE, name=name).constraints
     own = marginal(bare, {name}, rng)

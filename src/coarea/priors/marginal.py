@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from coarea.model.constraint import Constraint
-from coarea.model.edits import with_run, without_terms
+from coarea.model.edits import inverse_among, with_run, without_terms
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Program, Values
 from coarea.model.traced import Traced
@@ -20,7 +20,7 @@ def marginal(model: Problem, wanted: set[str], rng: np.random.Generator) -> Prob
     That saves their cost, and they may then have flat priors.
     """
     program, reads = model.program, term_reads(model)
-    links = [behind(program, c) for c in model.constraints]
+    links = [behind(program, c) for c in (*model.constraints, *(x.rows for x in model.bounds))]
     while barren := [
         name
         for name in (program.proper & reads.keys()) - wanted.union(*links)
@@ -90,8 +90,10 @@ def _restricted(model: Problem, kept: set[str], terms: set[str], point: np.ndarr
         evaluation = without_terms(evaluation, evaluation.terms.keys() - terms)
         return evaluation._replace(log_jacobians=log_jacobians)
 
+    layout = Layout(p for p in program.layout if p.name in kept)
     return replace(
-        with_run(model, run, layout=Layout(p for p in program.layout if p.name in kept)),
+        with_run(model, run, layout=layout, unconstrain=inverse_among(program)),
+        bounds=tuple(x for x in model.bounds if behind(program, x.rows) & kept),
         constraints=tuple(c for c in model.constraints if behind(program, c) & kept),
         laws=tuple(law for law in model.laws if law.term in terms),
     )

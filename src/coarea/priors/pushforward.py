@@ -20,7 +20,7 @@ from coarea.profiles.levels import Levels
 from coarea.profiles.plain import affordable_draws, standard_error
 from coarea.profiles.profile import Profile, Survey
 from coarea.profiles.table import gauss_grid, points_of
-from coarea.target.tied import with_laws_exposed
+from coarea.target.tied import exposed
 
 # The nodes, as normal scores of the wanted law. Draws place the inner ones.
 _SCORES = np.array([-6.0, -4.6, -3.2, -2.2, -1.4, -0.7, 0, 0.7, 1.4, 2.2, 3.2, 4.6, 6.0])
@@ -55,7 +55,7 @@ def push_forward(
     `where` holds points of the chart that show which region matters, and `log_law` is the wanted
     density there. The result is law^power × old^(1 - power).
     """
-    model = centred(with_laws_exposed(model), np.random.default_rng(seed.spawn(1)[0]))
+    model = centred(exposed(model), np.random.default_rng(seed.spawn(1)[0]))
     axes, size = tuple(map(_nodes, where.T)), where.shape[1]
 
     def describe(point: Array) -> tuple[Array, ...]:

@@ -24,6 +24,7 @@ from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.model.quantity import Quantity, check_broadcast
 from coarea.model.traced import Traced, trace
+from coarea.planning.stages import simplified
 from coarea.priors.keep import settled
 from coarea.priors.marginal import behind, marginal
 from coarea.priors.preimages import STRAY, Preimages
@@ -136,6 +137,8 @@ class _Setter:
     def applied(self, auxiliary: Quantity | Sequence[Quantity] | None) -> Problem:
         model, size = self._model, self._constraint.size
         prior, preimages = self._survey(model, self._constraint)
+        if prior.bounds:
+            self._reach(Preimages(simplified(prior)[0], self._constraint, self._rng))
         points = self._reach(preimages)
         if auxiliary is not None:
             return self._padded(auxiliary, points, preimages)
@@ -174,7 +177,7 @@ class _Setter:
                     f"{self._constraint.name!r} cannot go, such as "
                     f"{np.array2string(example.squeeze(), precision=4, threshold=6)}: no "
                     "parameters that the prior allows give that value. Truncate the distribution, "
-                    "choose one with the right support, or widen the parameters' bounds."
+                    "or choose one with the right support."
                 )
         return points[found]
 
@@ -211,7 +214,8 @@ class _Setter:
         model = with_term(
             model, f"Jacobian of {constraint.name}", lambda free, _: square.log_jacobian(free)
         )
-        if square.n_branches == 1 and not prior.constraints and self._is_product(preimages, points):
+        is_free = not (prior.constraints or prior.bounds)
+        if square.n_branches == 1 and is_free and self._is_product(preimages, points):
             return self._with_law(model, "exact padded Jacobian")
         prior = marginal(settled(model.prior()), square.inputs, self._rng)
         return self._estimated(square.with_side(model, constraint.name), prior)

@@ -47,7 +47,7 @@ class Square:
     @property
     def stands_alone(self) -> bool:
         """Whether its coordinates are independent of all others under the prior."""
-        if self._prior.constraints:
+        if self._prior.constraints or self._prior.bounds:
             return False
         if self._inside.all():
             return True

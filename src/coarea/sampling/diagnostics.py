@@ -59,8 +59,9 @@ def diagnose(
         where = f", at unusual values of {label(np.argmax(np.hstack(shifts)))!r}" if blocks else ""
         yield (
             f"{diverged.sum()} of {diverged.size} transitions diverged{where}. The draws may be "
-            "biased there. Raise `target_accept`, write a hierarchical prior non-centred, or "
-            "declare the bounds beyond which the density is zero or NaN."
+            "biased there. Raise `target_accept`, or write a hierarchical prior non-centred. If "
+            "the density is zero or NaN beyond some limits, state them as "
+            "`model.bound(quantity, lower, upper)`."
         )
     if (share := draws.stats[..., STATS.index("reached_max_treedepth")].mean()) > _CUT_SHORT:
         yield (

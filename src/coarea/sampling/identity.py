@@ -55,7 +55,8 @@ class Identity:
         """What no number shows."""
         return {
             "parameters": [[x.name, x.free_shape] for x in self.declared],
-            "constraints": [[c.size, c.is_soft, c.measure, c.keep] for c in self.model.constraints],
+            "constraints": [[c.size, c.is_soft, c.measure, c.keep] for c in self.model.constraints]
+            + [[x.rows.size, "bound"] for x in self.model.bounds],
         }
 
     @cached_property
@@ -150,7 +151,13 @@ class Identity:
             for law in model.laws
             if law.reach and law.distribution is not None
         }
-        context = Density.of(model), self.draws.recording(program), self.declared, laws
+        context = (
+            Density.of(model),
+            self.draws.recording(program),
+            self.declared,
+            laws,
+            model.bounds,
+        )
         return Rowwise(_evaluate, context, program.layout.size, self._width, 16, in_turn=True)
 
     @cached_property
@@ -203,7 +210,7 @@ def value_name(name: str) -> str:
 
 
 def _evaluate(context: Any, coordinates: Array) -> Values:
-    density, recording, layout, laws = context
+    density, recording, layout, laws, bounds = context
     values, (terms, _) = density.values(coordinates), density.log_terms(coordinates)
     recorded = recording(density.layout.unravel(coordinates))
     soft = [c for c in density.constraints if c.is_soft]
@@ -218,6 +225,9 @@ def _evaluate(context: Any, coordinates: Array) -> Values:
         **{value_name(name): x for name, x in recorded.items()},
         ESTIMATES: 0.0,
     }
+    if bounds:
+        results["a bound"] = join([x.rows.residual(values) for x in bounds])
+        results["a limit"] = join([x.lower for x in bounds] + [x.upper for x in bounds])
     for term, law in laws.items():
         results[f"the {term}"], is_covered = law(values)
         results[ESTIMATES] += jnp.where(is_covered, terms[term], jnp.nan)

@@ -82,7 +82,9 @@ def difference(
 
     is_confirmed, form = False, None
     with suppress(CoareaError), one_blas_thread():
-        options = Options(normals="penalty", init=identity.init, search=False, allow_improper=True)
+        options = Options(
+            normals="penalty", init=identity.init, search=False, allow_improper=True, presolve=False
+        )
         plan = make_plan(identity.settled, np.random.SeedSequence(0), options)
         form = _Form(identity, plan.reduction, header["plan"])
     if form and not (form.fits or form.may_have_changed):

@@ -61,7 +61,7 @@ def run(
         "lifted": ", ".join(plan.lifted),
         "solver": target.solver,
         "seed": _storable(seed),
-        "components": len(plan.components),
+        "components": len(plan.components) or int(plan.is_log_concave),
         "moves": ", ".join(plan.moves.names),
         "search_gradients": plan.gradients,
     }

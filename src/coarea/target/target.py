@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,8 @@ class ReducedTarget:
     needs_full_newton: bool = field(default=False, metadata={"static": True})
     solved: tuple[Constraint, ...] = ()
     """Constraints that the density's values meet by construction."""
+    walls: Any = None
+    """The `Walls` of a polytope that its positions lie in, if trajectories are to reflect."""
 
     @property
     def redundancy(self) -> Redundancy | None:
@@ -47,7 +50,7 @@ class ReducedTarget:
     def solver(self) -> str:
         """How the rows are dealt with, in words."""
         if not self.rank:
-            return "none"
+            return "none" if self.walls is None else "reflection"
         return f"eliminated, {self.gram.name}" if self.is_flat else self.gram.name
 
     @property

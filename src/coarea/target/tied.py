@@ -16,18 +16,19 @@ from coarea.model.law import Law
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.traced import Traced
+from coarea.target.slacks import with_slacks
 
 if TYPE_CHECKING:
     from numpyro.distributions.constraints import Constraint as Support
 
 
-def with_laws_exposed(model: Problem) -> Problem:
-    """The new coordinates follow the model's own."""
+def exposed(model: Problem) -> Problem:
+    """With coordinates for its laws and its bounds, which follow the model's own."""
     for law in model.laws:
         if law.log_weight is not None:
             support = law.distribution.support
             model = tied(model, law.name, law.term, law.quantity, support, law.log_weight)
-    return replace(model, laws=()) if model.laws else model
+    return with_slacks(replace(model, laws=()) if model.laws else model)
 
 
 def is_bounded(support: "Support", shape: tuple[int, ...]) -> bool:
@@ -58,7 +59,12 @@ def tied(
             log_jacobians=evaluation.log_jacobians | {own: log_jacobian},
         )
 
-    widened = with_run(model, run, layout=Layout([*program.layout, coordinate]))
+    def unconstrain(values: Values) -> Values:
+        own = program.unconstrain({x: values[x] for x in program.parameters})
+        return own | {coordinate.name: transform.inv(values[coordinate.name])}
+
+    layout = Layout([*program.layout, coordinate])
+    widened = with_run(model, run, layout=layout, unconstrain=unconstrain)
 
     def residual(values: Values) -> Array:
         # Chains hardly cross a fold, where the density is zero. An equation that changes sign

@@ -1,6 +1,6 @@
-"""Constraints whose sides and scale are Stan expressions, as on the command line."""
+"""Constraints and bounds whose sides and scale are Stan expressions, as on the command line."""
 
-from collections.abc import Callable
+from itertools import batched, pairwise
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from coarea.frontends.stan.translation import interpreting
 from coarea.frontends.stan.values import StanError, Value
 from coarea.model.constraint import Measure
 from coarea.model.program import Values
+from coarea.model.quantity import Quantity
 from coarea.public import Model
 
 
@@ -53,26 +54,57 @@ def constrain(
 ) -> Model:
     where = f"the constraint {equation[:80]!r}"
     source = Source((" ".join(equation.split()),), (where,))
-    tree = _parsed(source, "equation", 'two Stan expressions with one "=" between, as in "z = 1"')
-    sign = source.text.index("=", parts(tree)[0].meta.end_pos)
-    left, right = (
-        Expression(blocks, model, text, where)
-        for text in (source.text[:sign], source.text[sign + 1 :])
+    texts, signs = _sides(source)
+    sides = [Expression(blocks, model, text, where) for text in texts]
+    if signs != ["="]:
+        for pair, sign in zip(pairwise(sides), signs, strict=True):
+            quantity, value, name, is_swapped = _difference(model, *pair, where)
+            side = "upper" if sign.startswith("<") != is_swapped else "lower"
+            model = model.bound(quantity, **{side: value}, name=name)
+        return model
+    quantity, value, name, _ = _difference(model, sides[0], sides[1], where)
+    width: Any = scale and Expression(blocks, model, scale, f"the scale {scale[:80]!r}")
+    width = width.fixed if width and width.fixed is not None else width or None
+    return model.constrain(quantity, value, scale=width, measure=measure, name=name)
+
+
+def _sides(source: Source) -> tuple[list[str], list[str]]:
+    """The texts of an equation or of a chain of inequalities, and the signs between them."""
+    wanted = 'two Stan expressions with "=", "<=" or ">=" between, as in "z = 1"'
+    tree, text = _parsed(source, "relation", wanted), source.text
+    if len(parts(tree)) == 2:
+        at = text.index("=", parts(tree)[0].meta.end_pos)
+        return [text[:at], text[at + 1 :]], ["="]
+    (node,), signs = parts(tree), list[Any]()
+    # In "(a < b) < c", the first comparison is a side.
+    while node.data == "binary" and (sign := parts(node)[1]) in ("<", "<=", ">", ">="):
+        if text.count("(", 0, sign.start_pos) > text.count(")", 0, sign.start_pos):
+            break
+        node, signs = parts(node)[0], [sign, *signs]
+    if not signs:
+        raise ModelError(f"Cannot read {source.where(1)}: it must be {wanted}.")
+    ends = [0, *(x for sign in signs for x in (sign.start_pos, sign.end_pos)), len(text)]
+    return [text[start:stop] for start, stop in batched(ends, 2, strict=True)], list(
+        map(str, signs)
     )
+
+
+def _difference(
+    model: Model, left: Expression, right: Expression, where: str
+) -> tuple[Quantity, np.ndarray, str, bool]:
+    """A quantity, the value to compare it with, its name, and whether it is the right side."""
     if left.shape != right.shape and left.shape and right.shape:
         raise ModelError(f"{where}: its sides have the sizes {[*left.shape]} and {[*right.shape]}.")
-    if left.fixed is not None:
+    if is_swapped := left.fixed is not None:
         left, right = right, left
-    quantity: Callable[[Values], Any] | str
+    quantity: Quantity
     if right.fixed is not None and len(right.shape) <= len(left.shape):
         name, value = left.text, right.fixed
         quantity = name if name in model.program.names else left
     else:
         name, value = f"{left.text} - ({right.text})", np.zeros(())
         quantity = lambda p: left(p) - right(p)  # noqa: E731
-    width: Any = scale and Expression(blocks, model, scale, f"the scale {scale[:80]!r}")
-    width = width.fixed if width and width.fixed is not None else width or None
-    return model.constrain(quantity, value, scale=width, measure=measure, name=name)
+    return quantity, value, name, is_swapped
 
 
 def _refuse_rounding(left: Value, right: Value) -> None:

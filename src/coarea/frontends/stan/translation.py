@@ -24,13 +24,13 @@ from coarea.frontends.stan.data import Data, read_data
 from coarea.frontends.stan.generation import Generator
 from coarea.frontends.stan.language.source import read_source
 from coarea.frontends.stan.language.syntax import UnparsedError, parse, parts, word
-from coarea.frontends.stan.ranges import always_true
 from coarea.frontends.stan.reference import Reference, StanliError, check_types
 from coarea.frontends.stan.rewriting import precise
 from coarea.frontends.stan.terms import LEAST_TAIL, Terms
 from coarea.frontends.stan.types import Type
 from coarea.frontends.stan.values import Function, xp
 from coarea.model.program import Arrays, Evaluation, Layout, Parameter, Program, Values
+from coarea.model.ranges import always_true
 from coarea.model.traced import trace
 from coarea.public import Model
 

@@ -23,7 +23,7 @@ def _parser() -> Lark:
         "grammar.lark",
         rel_to=__file__,
         parser="lalr",
-        start=["program", "equation", "expression"],
+        start=["program", "relation", "expression"],
         propagate_positions=True,
     )
 

@@ -1,14 +1,15 @@
 """Prove conditions by interval arithmetic, so that the density need not test them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from scipy.special import expit
 
+from coarea.model.signature import is_key
 from coarea.model.traced import Traced
 
 _REARRANGING = frozenset(
@@ -32,18 +33,26 @@ _NO, _YES = Range(0, 0), Range(1, 1)
 
 def always_true(conditions: Traced) -> set[str]:
     """The keys of a dict of truth values that hold at any finite argument."""
-    jaxpr = conditions.code.jaxpr
-    given = dict(zip(jaxpr.constvars, map(_of_data, conditions.constants), strict=True))
-    with np.errstate(all="ignore"):
-        found = _run(jaxpr, given | dict.fromkeys(jaxpr.invars, _REALS))
-    is_true = jax.tree.unflatten(jax.tree.structure(conditions.types), [x == _YES for x in found])
-    return {name for name, holds in is_true.items() if holds}
+    ranges = ranges_of(conditions)
+    return {name for name, x in conditions.variables.items() if ranges(x) == _YES}
+
+
+@np.errstate(all="ignore")
+def ranges_of(traced: Traced) -> Callable[[Any], Range | None]:
+    """The range of each of its variables, at any finite argument."""
+    jaxpr = traced.code.jaxpr
+    ranges = dict(zip(jaxpr.constvars, map(_of_data, traced.constants), strict=True))
+    ranges |= dict.fromkeys(jaxpr.invars, _REALS)
+    _run(jaxpr, ranges)
+    return partial(_read, ranges)
+
+
+def _read(ranges: dict[Any, Range | None], variable: Any) -> Range | None:
+    return _of_data(variable.val) if isinstance(variable, Literal) else ranges.get(variable)
 
 
 def _run(jaxpr: Jaxpr, ranges: dict[Any, Range | None]) -> list[Range | None]:
-    def read(variable: Any) -> Range | None:
-        return _of_data(variable.val) if isinstance(variable, Literal) else ranges.get(variable)
-
+    read = partial(_read, ranges)
     for equation in jaxpr.eqns:
         operands = [read(x) for x in equation.invars]
         if equation.primitive.name in ("jit", "custom_jvp_call"):
@@ -83,6 +92,8 @@ def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
 
 
 def _of_data(array: Any) -> Range | None:
+    if is_key(array) or np.iscomplexobj(array):
+        return None
     array = np.asarray(array, float)
     if np.isnan(array).any():
         return None

@@ -1,0 +1,77 @@
+"""Find, in a program's operations, the comparisons outside which a term of the density is -∞.
+
+All front ends come to this form: Stan's bounds on transformed parameters, a uniform statement on an
+unbounded parameter, and a factor such as `where(z > 0, 0, -inf)`.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import Literal
+
+from coarea.model.ranges import Range, ranges_of
+from coarea.model.traced import RESHAPES, Traced
+
+_KEEPING_ALL = {*RESHAPES, "concatenate", "stack", "transpose"}
+_SUMS = {*_KEEPING_ALL, "add", "reduce_sum"}
+
+
+class Wall(NamedTuple):
+    """The density is zero unless lesser ≤ greater. Its parts are variables of a program."""
+
+    term: str
+    lesser: Any
+    greater: Any
+    comparison: Any
+    holds: bool
+    """What the comparison gives within the wall."""
+
+
+def find_walls(run: Traced, terms: dict[str, Any]) -> list[Wall]:
+    """Of these terms of an `inlined` program, apart from those that no argument can reach."""
+    ranges = ranges_of(run)
+    makers = {x: equation for equation in run.code.jaxpr.eqns for x in equation.outvars}
+
+    def made(variable: Any) -> tuple[str, list[Any]]:
+        maker = None if isinstance(variable, Literal) else makers.get(variable)
+        return (maker.primitive.name, maker.invars) if maker else ("", [])
+
+    def is_always(variable: Any, value: float) -> bool:
+        return (ranges(variable) or Range(np.nan, np.nan))[:2] == (value, value)
+
+    def conditions(variable: Any, void: float) -> Iterator[tuple[Any, bool]]:
+        """What must be so for no element of a variable to be `void`, which is -∞ or 0."""
+        name, inputs = made(variable)
+        if variable.aval.dtype == bool:
+            yield from comparisons(variable, True) if void == 0 else ()
+        elif name == "select_n" and len(inputs) == 3:
+            for holds in (False, True):
+                if is_always(inputs[2 - holds], void):
+                    yield from comparisons(inputs[0], holds)
+                    yield from conditions(inputs[1 + holds], void)
+        elif name == "log" and void:
+            yield from conditions(inputs[0], 0.0)
+        elif name in (_SUMS if void else _KEEPING_ALL) or (name == "sub" and void):
+            for x in inputs[: 1 if name == "sub" else None]:
+                yield from conditions(x, void)
+
+    def comparisons(variable: Any, holds: bool) -> Iterator[tuple[Any, bool]]:
+        name, inputs = made(variable)
+        if is_always(variable, holds):
+            return
+        if name in ("lt", "le", "gt", "ge") and inputs[0].aval.dtype.kind == "f":
+            yield variable, holds
+        elif name == "not" or (name in ("eq", "ne") and is_always(inputs[1], 0)):
+            yield from comparisons(inputs[0], holds == (name == "ne"))
+        elif name in _KEEPING_ALL or name.removeprefix("reduce_") == ("and" if holds else "or"):
+            for x in inputs:
+                yield from comparisons(x, holds)
+
+    walls = {}
+    for term, variable in terms.items():
+        for comparison, holds in conditions(variable, -np.inf):
+            name, sides = made(comparison)
+            lesser, greater = sides if name.startswith("l") == holds else sides[::-1]
+            walls[comparison] = Wall(term, lesser, greater, comparison, holds)
+    return list(walls.values())
