@@ -127,7 +127,7 @@ def test_both_sides_and_the_scale_are_stan_expressions():
 ERRORS = {
     "sample absent.stan": "Cannot read the Stan program 'absent.stan'",
     "check examples/stan/ellipse.stan": "ellipse.stan:3: the data have no variable 'width'",
-    f"sample {ELLIPSE} --constrain 'level == 1'": 'with one "=" between',
+    f"sample {ELLIPSE} --constrain 'level == 1'": 'with "=", "<=" or ">=" between',
     f"sample {ELLIPSE} --constrain 'leve = 1'": 'Identifier "leve" not in scope',
     f"sample {ELLIPSE} --constrain '[x, y] = [1, 2, 3]'": "sides have the sizes [2] and [3]",
     f"sample {ELLIPSE} --constrain 'width = 1'": "depends on no parameter",

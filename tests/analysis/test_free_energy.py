@@ -151,7 +151,7 @@ def test_wells_in_another_coordinate_are_weighted_at_every_level():
     [
         (lambda p: -square(p), lambda p: p["x"].max(), "has a corner"),
         (lambda p: -square(p), lambda p: abs(p["x"][0]) + p["x"][1], "has a corner"),
-        (lambda p: jnp.where(p["x"][0] > 0, -square(p), -jnp.inf), lambda p: p["x"].sum(), "wall"),
+        (lambda p: jnp.log(jnp.sign(p["x"][0]) + 1) - square(p), lambda p: p["x"].sum(), "wall"),
         (lambda p: (p["x"][0] > 0) - square(p), lambda p: p["x"].sum(), "a step"),
     ],
 )

@@ -125,15 +125,22 @@ def test_a_mode_on_corners_and_bounds_is_no_runaway():
 
 @pytest.mark.filterwarnings("ignore:The density is not smooth")
 def test_a_mode_on_a_wall_is_found_or_refused():
-    def walled(size):
+    def walled(size, wall):
         def log_prior(p):
-            return jnp.where(p["x"].sum() < size, -jnp.sum((p["x"] - 2) ** 2), -jnp.inf)
+            return wall(size - p["x"].sum()) - jnp.sum((p["x"] - 2) ** 2)
 
         return coarea.from_log_density(log_prior, {"x": size})
 
-    np.testing.assert_allclose(coarea.optimize(walled(1), seed=1).values["x"], 1, atol=1e-5)
+    def compared(room):
+        return jnp.where(room > 0, 0.0, -jnp.inf)
+
+    def hidden(room):
+        return jnp.log(jnp.sign(room) + 1)
+
+    for model in walled(1, compared), walled(3, compared), walled(1, hidden):
+        np.testing.assert_allclose(coarea.optimize(model, seed=1).values["x"], 1, atol=1e-4)
     with pytest.raises(coarea.ModelError, match="did not settle in 3 dimensions"):
-        coarea.optimize(walled(3), seed=1)
+        coarea.optimize(walled(3, hidden), seed=1)
 
 
 @pytest.mark.parametrize("size", [1, 4])

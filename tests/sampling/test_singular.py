@@ -127,12 +127,10 @@ def test_only_the_inconsistent_rows_are_named():
     assert "'y'" not in str(caught.value)
 
 
-@pytest.mark.parametrize("bound", [0.0, 4.0])
-def test_a_parameter_pinned_to_its_bound_is_named(bound):
+def test_a_parameter_that_a_curved_equation_pins_to_its_bound_is_named():
     model = independent(v=dist.Uniform(0, 4).expand((3,)))
-    model = model.constrain(lambda p: p["v"][0] - p["v"][1] - p["v"][2], -bound)
     with pytest.raises(InfeasibleError, match=r"only with 'v\[2\]' on the bound"):
-        coarea.sample(model.constrain(lambda p: p["v"][2], bound), seed=1)
+        coarea.sample(model.constrain(lambda p: jnp.expm1(p["v"][2])), seed=1)
 
 
 def improper(support):

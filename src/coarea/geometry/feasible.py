@@ -85,7 +85,8 @@ def descend(
     weights = equilibrate(jacobians * scale)[1]
     rounding = np.spacing(1.0) * (abs(jacobians) @ np.abs(points)[..., None])[..., 0] * weights
     distances = np.maximum(np.abs(residuals) * weights - np.fmin(rounding, _COARSEST), 0)
-    return Descent(points, residuals, jacobians, distances)
+    # A gradient whose length overflows would put any residual at no distance.
+    return Descent(points, residuals, jacobians, np.where(weights > 0, distances, np.inf))
 
 
 def _huber(distances: np.ndarray, cap: np.ndarray | float) -> np.ndarray:

@@ -97,11 +97,10 @@ class Polytope(NamedTuple):
         matrix = sparse.csr_array((factor[rows], places), shape=(size, is_kept.sum()))
         return Affine(matrix, offset), is_kept
 
-    def substituted(self, rank: np.ndarray) -> tuple[Affine, np.ndarray, np.ndarray]:
-        """Without the variables that a row gives explicitly, and that then keep to their limits.
+    def explicit(self, rank: np.ndarray) -> dict[int, int]:
+        """For some rows, a variable that the row gives and that then keeps to its limits by itself.
 
         Only rows with a walled variable are used, each for its variable of the least `rank`.
-        Returns the map back to all variables, which of them are left, and which rows are.
         """
         matrix, columns = self.matrix, self.matrix.tocsc()
         counts, pivots = np.diff(columns.indptr), dict[int, int]()
@@ -118,20 +117,20 @@ class Polytope(NamedTuple):
             counts[own] -= 1
             for column in own[counts[own] == 1]:
                 waiting += list(columns.indices[slice(*columns.indptr[column : column + 2])])
-        rows, gone = np.array(list(pivots), int), np.array(list(pivots.values()), int)
-        is_kept, is_left = np.ones(len(counts), bool), np.ones(len(self.right), bool)
-        is_kept[gone], is_left[rows] = False, False
-        back = Affine.filling(np.where(is_kept, np.nan, 0.0))
-        if pivots:
-            solver, spread = (
-                matrix[rows][:, gone].tocsc(),
-                Affine.filling(np.where(is_kept, 0, np.nan)),
-            )
-            known = sparse.hstack([-matrix[rows][:, is_kept], self.right[rows, None]], format="csc")
-            solved = sparse.csr_array(spsolve(solver, known).reshape(known.shape))
-            solved = spread.matrix @ solved[np.argsort(gone)]
-            back = Affine((back.matrix + solved[:, :-1]).tocsr(), solved[:, [-1]].toarray()[:, 0])
-        return back, is_kept, is_left
+        return pivots
+
+    def substitution(self, pivots: dict[int, int]) -> Affine:
+        """The map to all variables from those that are not `explicit`."""
+        rows, gone = list(pivots), np.array(sorted(pivots.values()), int)
+        is_gone = np.isin(np.arange(len(self.lower)), gone)
+        kept, spread = (Affine.filling(np.where(x, 0.0, np.nan)) for x in (is_gone, ~is_gone))
+        if not pivots:
+            return kept
+        matrix = self.matrix[rows]
+        known = sparse.hstack([-matrix[:, ~is_gone], self.right[rows, None]], format="csc")
+        solved = spsolve(matrix[:, gone].tocsc(), known).reshape(known.shape)
+        solved = spread.matrix @ sparse.csr_array(solved)
+        return Affine((kept.matrix + solved[:, :-1]).tocsr(), solved[:, [-1]].toarray()[:, 0])
 
     def _holds_by_itself(self, row: int) -> np.ndarray:
         """For each variable of a row, whether the limits of the others keep it within its own."""

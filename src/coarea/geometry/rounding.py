@@ -59,21 +59,24 @@ def fit_rounding(
     scale = np.where(polytope.is_walled, room, 1.0)
     null = qr((polytope.matrix.toarray() * scale).T)[0][:, len(polytope.right) :]
     fit = Rounding(start, scale[:, None] * null)
+    curvatures, gain = np.zeros(len(pushed)), np.inf
     for _ in range(_NEWTON_STEPS):
         before, below, above = fit.widths, fit.centre - polytope.lower, polytope.upper - fit.centre
-        gradient, hessian = _expansion(
-            slope, fit.centre, np.minimum.reduce([before, below, above]), pushed
-        )
+        stiffness = below**-2 + above**-2
+        # Differences over a width, given the other variables, see through a corner.
+        steps = 0.5 / np.sqrt((stiffness + before**-2)[pushed] + curvatures)
+        gradient, hessian = _expansion(slope, fit.centre, steps, pushed)
         if not np.isfinite(hessian.sum() + gradient.sum()) or before.max() > 1e100:
             return None
-        stiffness = below**-2 + above**-2
+        curvatures = np.abs(np.diag(hessian))
         fit = fit._replace(axes=_whitened(fit.axes, stiffness, hessian, pushed))
-        force = (gradient + 1 / below - 1 / above) @ fit.axes
-        if force @ force < 0.1 and np.abs(np.log(fit.widths / before)).max() < 1:
+        if gain < 0.05 and np.abs(np.log(fit.widths / before)).max() < 1:
             fit = _propagated(polytope, fit, stiffness, gradient, hessian, pushed)
             fit = _on_equations(polytope, fit)
             return fit if _is_inside(polytope, fit.centre) else None
-        fit = fit._replace(centre=_line_search(polytope, fit.centre, fit.axes @ force, slope))
+        force = (gradient + 1 / below - 1 / above) @ fit.axes
+        centre, gain = _line_search(polytope, fit.centre, fit.axes @ force, slope)
+        fit = fit._replace(centre=centre)
         if np.abs(np.log(fit.widths / scale)).max() > np.log(_GROWTH):
             fit, scale = _on_equations(polytope, fit), fit.widths
     return None
@@ -84,14 +87,16 @@ def _is_inside(polytope: Polytope, point: np.ndarray) -> bool:
 
 
 def _expansion(
-    slope: Slope, point: np.ndarray, widths: np.ndarray, pushed: np.ndarray
+    slope: Slope, point: np.ndarray, steps: np.ndarray, pushed: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient, and minus the Hessian among the pushed variables, by differences."""
-    steps = (point + 1e-3 * widths)[pushed] - point[pushed]
-    points = np.tile(point, (len(pushed) + 1, 1))
-    points[np.arange(len(pushed)), pushed] += steps
-    gradients = slope(points)[1]
-    hessian = (gradients[-1] - gradients[:-1])[:, pushed] / steps[:, None]
+    """The gradient, and minus the Hessian among the pushed variables, by central differences."""
+    offsets = np.zeros((len(pushed), len(point)))
+    for share in 1, 1e-3, 1e-6:  # A wide step may overflow.
+        offsets[np.arange(len(pushed)), pushed] = share * steps
+        gradients = slope(point + np.vstack([-offsets, offsets, 0 * point]))[1]
+        if np.isfinite(gradients).all():
+            break
+    hessian = np.subtract(*np.split(gradients[:-1, pushed], 2)) / (2 * share * steps[:, None])
     return gradients[-1], (hessian + hessian.T) / 2
 
 
@@ -111,14 +116,16 @@ def _whitened(
 
 def _line_search(
     polytope: Polytope, point: np.ndarray, step: np.ndarray, slope: Slope
-) -> np.ndarray:
+) -> tuple[np.ndarray, float]:
+    """The highest point along a step, with the barriers, and how much higher it is."""
     room = np.where(step > 0, polytope.upper - point, point - polytope.lower)
     longest = min(0.99 / np.max(np.abs(step) / room), _GROWTH)
     lengths = np.append(longest * np.geomspace(1e-6, 1, 30), [min(longest, 1), 0])
     points = point + np.outer(lengths, step)
     rooms = np.hstack([points - polytope.lower, polytope.upper - points])
     heights = slope(points)[0] + np.log(rooms[:, np.isfinite(rooms[0])]).sum(axis=1)
-    return points[np.argmax(np.nan_to_num(heights, nan=-np.inf))]  # type: ignore[no-any-return]
+    best = np.argmax(np.nan_to_num(heights, nan=-np.inf))
+    return points[best], heights[best] - heights[-1]
 
 
 def _on_equations(polytope: Polytope, fit: Rounding) -> Rounding:

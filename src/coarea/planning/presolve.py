@@ -20,7 +20,7 @@ from coarea.geometry.sparse import matrices
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Values
-from coarea.model.sparse_products import product
+from coarea.model.sparse_products import product, take
 from coarea.planning.probe import Probe
 from coarea.target.declared import Declared
 from coarea.target.density import Density
@@ -86,12 +86,7 @@ class Presolved:
     def expanded(self, back: Affine, x: Array) -> Array:
         """All variables, from those x for which `back(x)` gives the polytope's."""
         matrix, offset = self.filling.after(back)
-        is_constant = np.diff(matrix.indptr) == 0
-        # With an entry in each row it is a gather. No NaN slope comes back through `where`.
-        (rows,) = np.nonzero(is_constant)
-        padding = sparse.csr_array((np.ones(len(rows)), (rows, 0 * rows)), shape=matrix.shape)
-        variables = product(matrix + padding, x) + offset
-        return jnp.where(is_constant, offset, variables) if len(rows) else variables
+        return product(matrix, x) + offset
 
 
 class Substitution:
@@ -99,15 +94,12 @@ class Substitution:
 
     def __init__(self, presolved: Presolved, substitutes: bool = True) -> None:
         self._presolved, self._declared = presolved, presolved.declared
-        polytope, size = presolved.polytope, len(presolved.polytope.lower)
-        is_kept, is_left = np.ones(size, bool), np.ones(len(polytope.right), bool)
-        self._back = Affine.filling(np.full(size, np.nan))
-        if substitutes:
-            # A slack that needs no limits goes first: its bound is redundant.
-            self._back, is_kept, is_left = polytope.substituted(1 * ~presolved.is_slack)
-        self.is_kept = np.zeros(len(presolved.is_fixed), bool)
-        self.is_kept[~presolved.is_fixed] = is_kept
-        self._is_left = is_left & (np.diff(polytope.matrix.indptr) > 0)
+        polytope = presolved.polytope
+        # A slack that needs no limits goes first: its bound is redundant.
+        self._pivots = polytope.explicit(1 * ~presolved.is_slack) if substitutes else {}
+        self.is_kept, self._is_left = ~presolved.is_fixed, np.diff(polytope.matrix.indptr) > 0
+        self.is_kept[np.flatnonzero(self.is_kept)[list(self._pivots.values())]] = False
+        self._is_left[list(self._pivots)] = False
         self.is_whole = not (abs(polytope.matrix) @ polytope.is_walled)[self._is_left].any()
         """Whether no equation on a bounded variable is left."""
 
@@ -130,12 +122,13 @@ class Substitution:
             return declared.model
         masks = declared.layout.unravel(is_kept)
         layout = Layout(_part(p, masks[p.name]) for p in declared.layout if masks[p.name].any())
-        places = np.maximum(np.cumsum(is_kept) - 1, 0)
+        back = self._presolved.polytope.substitution(self._pivots)
+        spread = Affine.filling(np.where(is_kept, np.nan, 0.0)).matrix
 
         def run(free: Values) -> Evaluation:
-            coordinates = jnp.where(is_kept, layout.ravel(free)[places], 0.0)
-            kept = declared.variables_at(coordinates)[np.flatnonzero(is_kept)]
-            variables = self._presolved.expanded(self._back, kept)
+            coordinates = product(spread, layout.ravel(free))
+            kept = take(declared.variables_at(coordinates), np.flatnonzero(is_kept))
+            variables = self._presolved.expanded(back, kept)
             evaluation = declared.evaluate(
                 variables, self._presolved.is_fixed, (coordinates, is_kept)
             )

@@ -40,6 +40,8 @@ _QUICK_FIT = 2e9
 _PILOTS, _ROUNDS, _SCATTERED = 4, 6, 32
 # NUTS on bijectors would be faster than trajectories of more steps.
 _MOST_STEPS = 200
+# A variable with no limit on one side may start this far from zero.
+_MODEST = 5.0
 _NAME = "position in the polytope"
 
 
@@ -90,7 +92,7 @@ class Reflection:
             )
             stretch = _correction(draws.positions) if len(self._pushed) else None
             if stretch is None:
-                self.is_settled = _is_healthy(draws)
+                self.is_settled = _is_healthy(draws) and self._has_light_tails(fit, target.walls)
                 break
             fit = fit._replace(axes=fit.axes @ stretch)
             states = states._replace(position=np.linalg.solve(stretch, states.position.T).T)
@@ -135,9 +137,22 @@ class Reflection:
     def _polytope(self) -> Polytope:
         return self._moving[0]
 
-    @property
+    @cached_property
     def _start(self) -> np.ndarray:
-        return self._moving[2]
+        """A programme may leave open variables anywhere, and a density may overflow there."""
+        polytope, _, point = self._moving
+        is_open = np.isinf(polytope.upper - polytope.lower)
+        origin = np.clip(0.0, polytope.lower, polytope.upper)
+
+        def standard(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            offsets = (points - origin) * is_open
+            return -0.5 * np.vecdot(offsets, offsets), -offsets
+
+        if np.abs(point - origin)[is_open].max(initial=0) < _MODEST:
+            return point
+        fit = fit_rounding(polytope, point, standard, np.flatnonzero(is_open))
+        points = np.array([point, fit.centre if fit else point])
+        return points[np.argmax(np.nan_to_num(self._slope(points)[0], nan=-np.inf))]
 
     def _evaluate(self, x: Array) -> Evaluation:
         presolved, back = self._presolved, self._moving[1]
@@ -150,13 +165,13 @@ class Reflection:
     @cached_property
     def _inner(self) -> tuple[Problem, ReducedTarget]:
         """The model in the variables of the polytope, with no regard to its walls."""
-        layout = Layout([Parameter(_NAME, self._start.shape, True, False)])
+        layout = Layout([Parameter(_NAME, self._polytope.lower.shape, True, False)])
         model = self._presolved.declared.restated(layout, lambda x: self._evaluate(x[_NAME]), [])
         return model, _unconstrained(model)
 
     @cached_property
     def _slope(self) -> Rowwise:
-        size = len(self._start)
+        size = len(self._polytope.lower)
         return Rowwise(_slope, self._inner[1], size, size, 16)
 
     @cached_property
@@ -178,6 +193,14 @@ class Reflection:
             if is_steep.any() or not np.isfinite(heights).all():
                 return False
         return True
+
+    def _has_light_tails(self, fit: Rounding, walls: Walls) -> bool:
+        """Trajectories of a few widths are slow to explore a tail that falls like a power."""
+        ways = (walls.covariance / fit.widths[:, None])[self._pushed]
+        ways = np.vstack([ways, -ways, 0 * fit.centre])
+        near, far = (self._slope(fit.centre + x * ways[walls.holds(100 * ways)])[0] for x in (10, 100))
+        # From 10 widths to 100, an exponential tail falls by 90, and one of degree n by 2.3 n.
+        return not (far > near - 30)[:-1].any()
 
     def _target(self, fit: Rounding) -> tuple[Problem, ReducedTarget]:
         (inner, density), polytope = self._inner, self._polytope
