@@ -1,5 +1,5 @@
 site_name: coarea
-site_description: Bayesian inference under equality constraints, with the right measure
+site_description: Bayesian inference under constraints, with the right measure
 strict: true
 validation:
   omitted_files: warn
@@ -12,6 +12,7 @@ nav:
   - Examples: examples.md
   - Your model:
       - Models and constraints: models.md
+      - Inequalities and polytopes: bounds.md
       - PyMC: pymc.md
       - Stan: stan.md
       - The command line: cli.md

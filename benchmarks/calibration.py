@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import jax
@@ -37,6 +38,8 @@ class Problem:
     """Weights that give the draws the fault that this problem is there to catch."""
     scale: str | None = None
     method: str = "auto"
+    room: Callable | None = None
+    """A quantity that a bound keeps positive."""
 
 
 def root_gram(function, points):
@@ -81,6 +84,19 @@ def equal_components(p):
     return 1 / np.bincount(side)[side]
 
 
+def rises(p):
+    return jnp.diff(p["x"])
+
+
+def outside(p):
+    return jnp.sum(p["x"][..., :2] ** 2, axis=-1, keepdims=True) - 0.5
+
+
+def with_slack_term(room):
+    """As if the Jacobian of the slack's bijector were counted twice."""
+    return lambda p: np.prod(np.asarray(room(p)), axis=1)
+
+
 PROBLEMS = {
     "curved": Problem(
         {"x": dist.Normal(np.array([0.3, 0.0, 0.0]))},
@@ -112,15 +128,32 @@ PROBLEMS = {
         lambda x: {"x0": x[:, 0], "x1": x[:, 1], "x0² + x1²": np.sum(x**2, axis=1)},
         equal_components,
     ),
+    "polytope": Problem(
+        {"x": dist.Logistic(np.array([0.5, 0.0, 0.0, 1.0]), 1.0)},
+        lambda p: p["x"].sum(),
+        lambda x: {"x0": x[:, 0], "x2": x[:, 2], "least rise": np.diff(x).min(axis=1)},
+        with_slack_term(rises),
+        room=rises,
+    ),
+    "curved_bound": Problem(
+        {"x": dist.Normal(np.array([0.3, 0.0, 0.0]))},
+        lambda p: p["x"][2] - p["x"][0] * p["x"][1],
+        lambda x: {"x0": x[:, 0], "x2": x[:, 2], "x0² + x1²": x[:, 0] ** 2 + x[:, 1] ** 2},
+        with_slack_term(outside),
+        room=outside,
+    ),
 }
 
 
 def replicate(problem, model, seed):
     """One row for each statistic: its rank, and its rank among draws that have the fault."""
     rng = np.random.default_rng(seed)
-    keys = jax.random.split(jax.random.key(seed), len(problem.priors))
-    priors = zip(problem.priors.items(), keys, strict=True)
-    truth = {name: np.asarray(prior.sample(key)) for (name, prior), key in priors}
+    for attempt in count():
+        keys = jax.random.split(jax.random.key(seed + REPLICATES * attempt), len(problem.priors))
+        priors = zip(problem.priors.items(), keys, strict=True)
+        truth = {name: np.asarray(prior.sample(key)) for (name, prior), key in priors}
+        if not problem.room or (problem.room(truth) > 0).all():
+            break
     value = np.asarray(problem.quantity(truth))
     if problem.scale:
         value = rng.normal(value, truth[problem.scale])
@@ -153,6 +186,7 @@ def replicate(problem, model, seed):
 
 def calibrate(problem, seeds):
     model = independent(**problem.priors)
+    model = model.bound(problem.room, 0) if problem.room else model
     rows = [row for seed in seeds for row in replicate(problem, model, seed)]
     return pd.DataFrame(
         rows, columns=["seed", "statistic", "rank", "control", "warning", "refusal"]
@@ -173,8 +207,8 @@ def report(name, ranks):
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
-    axes = figure.subplots(1, len(results), sharey=True)
+    figure = Figure(figsize=(9, 5.4), layout="constrained")
+    axes = figure.subplots(2, len(results) // 2, sharey=True).ravel()
     for ax, (name, ranks) in zip(axes, results.items(), strict=True):
         groups = ranks.groupby("statistic", sort=False)
         worst = groups.get_group(p_values(ranks, "control").idxmin())["control"]
@@ -185,7 +219,7 @@ def plot(results, path):
             ax.plot(grid, stats.ecdf(x).cdf.evaluate(grid) - grid, lw=1.2, label=label, **style)
         ax.set(title=name, xlabel="rank of the truth", xlim=(0, 1))
         ax.legend(frameon=False, fontsize=8)
-    axes[0].set_ylabel("ECDF − uniform")
+    figure.supylabel("ECDF − uniform", fontsize="medium")
     figure.savefig(path, dpi=100)
 
 

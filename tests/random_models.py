@@ -1,6 +1,8 @@
 """Seeded random models, each judged against an estimate that shares no code with coarea.
 
 python -m tests.random_models 0 200
+
+From seed 200 on they have bounds too, and every other one is linear.
 """
 
 import sys
@@ -15,7 +17,7 @@ from arviz_stats.base import array_stats
 
 import coarea
 
-BATCH = 1_000_000
+BATCH, FIRST_BOUNDED = 1_000_000, 200
 
 
 class RandomModel(NamedTuple):
@@ -47,6 +49,8 @@ class RandomModel(NamedTuple):
             rng.random((rows, 4, 3)) < 0.6, rng.integers(size, size=(rows, 4, 3)), size
         )
         factors[:, :, 0] = rng.integers(size, size=(rows, 4))
+        if seed >= FIRST_BOUNDED and seed % 2:
+            factors[:, :, 1:] = size
         plain = (
             rng.choice(["real", "real", "positive", "interval"], size),
             rng.uniform(1.5, 4, (size, 2)),
@@ -136,6 +140,31 @@ class RandomModel(NamedTuple):
         )
 
 
+class Limits(NamedTuple):
+    """On two combinations of the parameters. Each cuts off a part of the constrained mass."""
+
+    weights: np.ndarray
+    is_curved: bool
+    lower: np.ndarray = -np.inf
+    upper: np.ndarray = np.inf
+
+    @classmethod
+    def draw(cls, seed, shell):
+        rng = np.random.default_rng([seed, 2])
+        open_ = cls(rng.standard_normal((2, len(shell))), seed % 2 == 0)
+        first, second = open_.quantities(shell)
+        lower, upper = np.quantile(first, [rng.uniform(0.05, 0.4), rng.uniform(0.8, 0.99)])
+        ends = np.array([[lower, -np.inf], [upper, np.quantile(second, rng.uniform(0.7, 0.95))]])
+        return open_._replace(lower=ends[0], upper=ends[1])
+
+    def quantities(self, x):
+        return self.weights @ x * (1 + x[0] if self.is_curved else 1)
+
+    def within(self, x):
+        quantities = self.quantities(x).T
+        return x[:, ((self.lower <= quantities) & (quantities <= self.upper)).all(axis=1)]
+
+
 def thin_shell(problem, rng, batches):
     """The constraint's value, and the prior draws that come nearest, in two widths of shell."""
     x = problem.prior_draws(rng, 10_000)
@@ -186,21 +215,27 @@ def judge(seed):
     """Returns "right", "warned", "refused" or, with no warning, "wrong"; and the details."""
     problem = RandomModel.draw(seed)
     values, *shells = thin_shell(problem, np.random.default_rng([seed, 1]), 2)
+    model, within = problem.model(values), lambda x: x
+    if seed >= FIRST_BOUNDED:
+        limits = Limits.draw(seed, shells[0])
+        model = model.bound(lambda p: limits.quantities(p["x"]), limits.lower, limits.upper)
+        within = limits.within
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            trace = coarea.sample(problem.model(values), seed=seed, progress=False)
+            trace = coarea.sample(model, seed=seed, progress=False)
         except coarea.CoareaError as error:
             return "refused", str(error)
     draws = np.moveaxis(trace.posterior["x"].values, -1, 0)
-    score = disagreement(draws, *shells)
+    score = disagreement(draws, *map(within, shells))
     # In the tail of the quantity's range the shell is biased: a far thinner one decides.
     for batches in (60, 600):
         if score > 4:
             _, *shells = thin_shell(problem, np.random.default_rng([seed, 1]), batches)
-            score = disagreement(draws, *shells)
-    notes = f"{score:.1f} errors; moves: {trace.attrs['moves'] or None}; " + "; ".join(
-        str(w.message)[:60] for w in caught
+            score = disagreement(draws, *map(within, shells))
+    notes = (
+        f"{score:.1f} errors; {trace.attrs['solver']}; moves: {trace.attrs['moves'] or None}; "
+        + "; ".join(str(w.message)[:60] for w in caught)
     )
     return "warned" if caught else "right" if score < 4 else "wrong", notes
 

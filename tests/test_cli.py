@@ -189,3 +189,23 @@ def test_the_module_runs_as_a_command():
     )
     assert done.returncode == 0
     assert all(command in done.stdout for command in ("sample", "check", "compare"))
+
+
+@pytest.mark.parametrize(
+    ("text", "stated"),
+    [
+        ("x <= 2", "x (at most 2)"),
+        ("1 < x", "x (at least 1)"),
+        ("-1 <= x + y <= 3", "x + y (at least -1); x + y (at most 3)"),
+        ("x >= (y < 1 ? y : 1)", "x - ((y < 1 ? y : 1)) (at least 0)"),
+    ],
+)
+def test_an_inequality_is_a_bound(text, stated):
+    stan = Translation(*(ROOT / x for x in ELLIPSE.split()[::2]))
+    assert constrain(stan.blocks, stan.model, text, None, "conditional").summary == stated
+
+
+def test_an_inequality_has_no_scale(run):
+    status, _, message = run(f"sample {ELLIPSE} --constrain 'x >= 0' --scale 0.1")
+    assert status == 2
+    assert "cannot be soft" in message

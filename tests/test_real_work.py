@@ -5,7 +5,8 @@ import pytest
 from arviz_stats.base import array_stats
 from scipy import optimize
 
-from examples import adsorption, employment, penguins, sids
+from examples import adsorption, employment, fluxes, monotone, penguins, sids
+from tests.support import assert_mean
 
 
 @pytest.fixture
@@ -79,3 +80,25 @@ def test_the_employment_forecasts_add_up_and_agree_with_least_squares(run):
         },
     )
     assert np.allclose(np.log(jobs / median).mean(axis=0) / error, mode.x, atol=0.1)
+
+
+@pytest.mark.slow
+def test_the_fluxes_agree_with_weighted_draws_from_a_box(run):
+    flux = run(fluxes)["flux"].values
+    matrix, free = fluxes.STOICHIOMETRY.toarray(), [0, 5, 7, 9]
+    rest = np.setdiff1d(np.arange(matrix.shape[1]), free)
+    rng, draws = np.random.default_rng(0), np.zeros((1_000_000, matrix.shape[1]))
+    draws[:, [0, 5]] = rng.normal([9, 4], [0.3, 0.5], (len(draws), 2))
+    draws[:, [7, 9]] = rng.uniform(0, [8, 4], (len(draws), 2))
+    draws[:, rest] = -np.linalg.solve(matrix[:, rest], matrix[:, free] @ draws[:, free].T).T
+    draws = draws[((draws + 1e-9 >= fluxes.LOWER) & (draws <= fluxes.UPPER)).all(axis=1)]
+    for index in range(matrix.shape[1] - 1):
+        assert_mean(flux[..., index], draws[:, index].mean())
+
+
+@pytest.mark.slow
+def test_the_monotone_curve_rises_and_follows_the_data(run):
+    curve = run(monotone)["curve"].values
+    line = np.polyval(np.polyfit(monotone.LENGTH, monotone.MASS, 2), monotone.GRID)
+    assert (np.diff(curve) >= 0).all()
+    assert np.abs(curve.mean(axis=(0, 1)) - line)[10:-10].max() < 0.2

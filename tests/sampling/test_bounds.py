@@ -195,7 +195,7 @@ def test_bad_limits_are_named(limits, error, message):
     "wall",
     [
         lambda z: numpyro.factor("window", jnp.where((z > 6.5) & (z < 7.5), 0.0, -jnp.inf)),
-        lambda z: numpyro.factor("window", jnp.where((z < 6.5) | (7.5 < z), -jnp.inf, 0.0)),
+        lambda z: numpyro.factor("window", jnp.where((z < 6.5) | (z > 7.5), -jnp.inf, 0.0)),
         lambda z: numpyro.factor("window", jnp.log(z >= 6.5) + jnp.log(~(z > 7.5))),
         lambda z: numpyro.sample("window", dist.Uniform(6.5, 7.5), obs=z),
     ],

@@ -4,7 +4,7 @@ All front ends come to this form: Stan's bounds on transformed parameters, a uni
 unbounded parameter, and a factor such as `where(z > 0, 0, -inf)`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,8 @@ class Wall(NamedTuple):
     """What the comparison gives within the wall."""
 
 
-def find_walls(run: Traced, terms: dict[str, Any]) -> list[Wall]:
-    """Of these terms of an `inlined` program, apart from those that no argument can reach."""
+def find_walls(run: Traced, terms: Iterable[str]) -> list[Wall]:
+    """Of these terms of an `inlined` run, apart from those that no parameters can cross."""
     ranges = ranges_of(run)
     makers = {x: equation for equation in run.code.jaxpr.eqns for x in equation.outvars}
 
@@ -69,9 +69,9 @@ def find_walls(run: Traced, terms: dict[str, Any]) -> list[Wall]:
                 yield from comparisons(x, holds)
 
     walls = {}
-    for term, variable in terms.items():
-        for comparison, holds in conditions(variable, -np.inf):
+    for term in sorted(terms):
+        for comparison, holds in conditions(run.variables.terms[term], -np.inf):
             name, sides = made(comparison)
             lesser, greater = sides if name.startswith("l") == holds else sides[::-1]
             walls[comparison] = Wall(term, lesser, greater, comparison, holds)
-    return list(walls.values())
+    return [x for x in walls.values() if run.intermediates(x.comparison).reads()]

@@ -198,7 +198,9 @@ class Reflection:
         """Trajectories of a few widths are slow to explore a tail that falls like a power."""
         ways = (walls.covariance / fit.widths[:, None])[self._pushed]
         ways = np.vstack([ways, -ways, 0 * fit.centre])
-        near, far = (self._slope(fit.centre + x * ways[walls.holds(100 * ways)])[0] for x in (10, 100))
+        near, far = (
+            self._slope(fit.centre + x * ways[walls.holds(100 * ways)])[0] for x in (10, 100)
+        )
         # From 10 widths to 100, an exponential tail falls by 90, and one of degree n by 2.3 n.
         return not (far > near - 30)[:-1].any()
 

@@ -28,10 +28,9 @@ def with_stated_bounds(model: Problem) -> Problem:
     """The same distribution. Walls far from the mass stay, as a bound would only slow the run."""
     program = model.program
     # The prior that declares a parameter has the support of its bijector. A statement may not.
-    terms = sorted(model.log_terms.types[0].keys() - (program.proper - program.sources.keys()))
+    terms = model.log_terms.types[0].keys() - (program.proper - program.sources.keys())
     run = program.run.inlined()
-    walls = find_walls(run, {name: run.variables.terms[name] for name in terms})
-    walls = [x for x in walls if run.intermediates(x.comparison).reads()]
+    walls = find_walls(run, terms)
     if not (walls := walls and _within_reach(model, run, walls)):
         return model
 

@@ -16,6 +16,7 @@ from coarea.frontends.stan.reference import Reference
 from coarea.frontends.stan.terms import LEAST_TAIL
 from coarea.model.program import Arrays, Program, Values
 from coarea.model.traced import Traced
+from coarea.model.walls import find_walls
 
 _POINTS = 6
 _ATTEMPTS = 120
@@ -95,7 +96,7 @@ class Comparison:
             ranges = _RANGES if attempt < _ATTEMPTS // 2 else _OTHER_RANGES
             low, high = ranges[attempt % len(ranges)]
             both = self._at(rng.uniform(low, high, self._program.layout.size))
-            undefined.update(sources[name] for name in both.undefined)
+            undefined.update(both.undefined)
             if difference := self._difference(both) or self._in_gradients(both):
                 raise self._mismatch(difference)
             if both.ours.is_defined and np.isfinite(both.ours.gradient).all():
@@ -103,8 +104,8 @@ class Comparison:
                 usable += [both] * both.stans.is_defined
             if len(usable) == _POINTS:
                 break
-        if not has_density:
-            where = max(undefined, key=undefined.__getitem__, default=self._reference.name)
+        if not (has_density or self._is_walled_off(undefined)):
+            where = sources[undefined.most_common(1)[0][0]] if undefined else self._reference.name
             odd = [
                 repr(name) for name, x in self._reference.data.items() if not np.isfinite(x).all()
             ]
@@ -133,6 +134,13 @@ class Comparison:
             f"they may not be from Stan's posterior. {difference}. Please report this, with the "
             "program."
         ]
+
+    def _is_walled_off(self, undefined: Counter[str]) -> bool:
+        """Whether limits may be all that kept the points out. The draws are compared later."""
+        walled = {wall.term for wall in find_walls(self._program.run.inlined(), undefined)}
+        is_whole = not any(np.isnan(x).any() for x in self._reference.data.values())
+        never = {name for name, count in undefined.items() if count == _ATTEMPTS}
+        return is_whole and bool(walled) and never <= walled
 
     def _at(self, point: np.ndarray) -> _Both:
         theirs = np.asarray(self._executable(self._run, point, np.zeros(self._reference.size))[0])
