@@ -3,18 +3,18 @@
 python -m benchmarks.bounds [name ...]
 """
 
+import resource
 import sys
 import time
 import warnings
 from functools import partial
 
+import jax
 import numpy as np
-from scipy.linalg import null_space
 
 import coarea
 from benchmarks import bounded_problems as problems
 from coarea.compilation import one_blas_thread
-from coarea.planning.presolve import Presolved
 from coarea.planning.stages import Options, make_plan
 from coarea.sampling import mixing
 
@@ -40,34 +40,34 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.process_time() - began
 
 
+def varying(draws):
+    return draws[..., np.ptp(draws, axis=(0, 1)) > 1e-9 * np.abs(draws).max(axis=(0, 1)) + 1e-13]
+
+
 def least_ess(draws):
-    draws = draws[..., np.ptp(draws, axis=(0, 1)) > 1e-9 * np.abs(draws).max(axis=(0, 1))]
-    return np.minimum(mixing.bulk_ess(draws), mixing.tail_ess(draws)).min()
+    blocks = np.array_split(draws := varying(draws), 1 + draws.size // 2**20, axis=2)
+    return min(np.minimum(mixing.bulk_ess(x), mixing.tail_ess(x)).min() for x in blocks)
 
 
 class Hopsy:
-    """On the presolved polytope, with its best proposal and thinning in short trials."""
+    """On a polytope that coarea has presolved and rounded, with its best proposal and thinning."""
 
-    def __init__(self, network, measurements):
+    def __init__(self, plan, measurements, rounds):
+        """If it `rounds`, it goes on to its own rounding, whose time counts."""
         import hopsy
 
-        presolved = Presolved.of(network.model())
-        polytope, back, kept = presolved.polytope.merged()
-        basis, start = (
-            null_space(polytope.matrix.toarray()),
-            presolved.point[~presolved.is_fixed][kept],
-        )
-        walls = (
-            np.vstack([basis, -basis]),
-            np.append(polytope.upper - start, start - polytope.lower),
-        )
-        # Dropping redundant walls takes longer than it saves on the large models.
-        rounded, self.rounding = timed(hopsy.round, hopsy.Problem(*walls), len(start) < 100)
-        back = presolved.filling.after(back)
-        self._axes = back.matrix @ basis @ rounded.transformation
-        self._centre = back(start + basis @ rounded.shift)
-        size, model = basis.shape[1], ()
-        proposals = [hopsy.UniformCoordinateHitAndRunProposal, hopsy.BilliardWalkProposal]
+        target = plan.reduction.target
+        walls, size = target.walls, target.size
+        problem = hopsy.Problem(np.vstack([walls.axes, -walls.axes]), [*walls.upper, *-walls.lower])
+        shift, axes, self.rounding = np.zeros(size), np.eye(size), 0.0
+        if rounds:  # Dropping redundant walls takes longer than it saves on the large models.
+            problem, self.rounding = timed(hopsy.round, problem, size < 100)
+            shift, axes = problem.shift, problem.transformation
+        corners = np.vstack([shift, shift + axes.T])
+        self._centre, *ends = np.asarray(jax.vmap(target.density.values)(corners)["v"])
+        self._axes, model = (ends - self._centre).T, ()
+        self._proposals = [hopsy.UniformCoordinateHitAndRunProposal]
+        self._proposals += [hopsy.BilliardWalkProposal] * (size < 100)
         if measurements:
             which, values, sds = measurements
             slopes = self._axes[which] / sds[:, None]
@@ -75,76 +75,73 @@ class Hopsy:
             covariance = np.linalg.inv(slopes.T @ slopes + 1e-6 * np.eye(size))
             mean = covariance @ slopes.T @ ((values - self._centre[which]) / sds)
             model = (hopsy.Gaussian(mean, (covariance + covariance.T) / 2),)
-            proposals = [hopsy.TruncatedGaussianProposal, *proposals]
-        self._problem, self._size = hopsy.Problem(rounded.A, rounded.b, *model), size
-        self._proposals = proposals
+            self._proposals.append(hopsy.TruncatedGaussianProposal)
+        self._problem, self._size = hopsy.Problem(problem.A, problem.b, *model), size
 
-    def choose(self, seconds):
-        def rate(choice):
-            draws, spent = self.run(*choice, 0, seconds)
-            return np.median(mixing.bulk_ess(draws[..., np.ptp(draws[0], axis=0) > 1e-9])) / spent
+    def rate(self, wanted, seconds):
+        """With its rounding, up to `wanted` effective draws. Also its choices, and its draws."""
 
-        # Thinnings for about so many draws in a trial, since their cost differs by far.
-        choices = [
-            (x, n)
-            for x in self._proposals
-            for n in (100, 1000, 10_000)[: 1 + 2 * (self._size < 100)]
-        ]
-        choices = [(x, max(int(seconds / self._step_time(x) / n), 1)) for x, n in choices]
-        return max(choices, key=rate)
+        def trial(choice):
+            draws, spent = self._run(*choice, 0, seconds / 5)
+            return np.quantile(mixing.bulk_ess(varying(draws)), 0.1) / spent
 
-    def run(self, proposal, thinning, seed, seconds):
+        # Thinnings for about so many draws in a trial, since the cost of a step differs by far.
+        counts = (300, 3000, 30_000) if self._size < 100 else (500,)
+        steps = {x: seconds / 5 / self._step_time(x) for x in self._proposals}
+        choice = max(((x, int(steps[x] / n) + 1) for x in steps for n in counts), key=trial)
+        runs = [self._run(*choice, seed, seconds) for seed in SEEDS]
+        rates = [wanted / (self.rounding + wanted / least_ess(x) * spent) for x, spent in runs]
+        shortest, name = min(x.shape[1] for x, _ in runs), choice[0].__name__
+        draws = np.vstack([x[:, :shortest] for x, _ in runs])
+        return np.median(rates), f"{name.removesuffix('Proposal')}, {choice[1]:,}", draws
+
+    def _run(self, proposal, thinning, seed, seconds):
         """The fluxes after the first tenth, and the time that their draws took."""
-        import hopsy
-
-        chain, rng = self._chain(proposal), hopsy.RandomNumberGenerator(seed)
         count = max(int(seconds / self._step_time(proposal) / thinning), 20)
-        (_, draws), spent = timed(hopsy.sample, chain, rng, count, thinning)
+        draws, spent = self._sample(proposal, seed, count, thinning)
         return draws[:, count // 10 :] @ self._axes.T + self._centre, 0.9 * spent
 
-    def _chain(self, proposal):
-        import hopsy
-
-        return hopsy.MarkovChain(self._problem, proposal, starting_point=np.zeros(self._size))
-
     def _step_time(self, proposal):
+        steps = 1
+        while (spent := self._sample(proposal, 0, 1, steps)[1]) < 0.05:
+            steps *= 3
+        return spent / steps
+
+    def _sample(self, proposal, seed, count, thinning):
         import hopsy
 
-        steps, spent = 1, 0.0
-        while spent < 0.05:
-            steps *= 3
-            spent = timed(
-                hopsy.sample, self._chain(proposal), hopsy.RandomNumberGenerator(0), 1, steps
-            )[1]
-        return spent / steps
+        chain = hopsy.MarkovChain(self._problem, proposal, starting_point=np.zeros(self._size))
+        (_, draws), spent = timed(
+            hopsy.sample, chain, hopsy.RandomNumberGenerator(seed), count, thinning
+        )
+        return draws, spent
 
 
 def against_hopsy(name, source, count, wanted):
-    """Each side's rate is `wanted` over its time to get there, with its rounding or warm-up."""
     network = problems.Network.read(source)
     measurements = network.measure(count) if count else None
     model, options = network.model(measurements), {"warmup": 100, "progress": False}
     trial, cold = timed(coarea.sample, model, draws=500, seed=0, **options)
     compiling = cold - timed(coarea.sample, model, draws=500, seed=0, **options)[1]
-    length, ours = int(500 * wanted / least_ess(trial.posterior["v"].values) / 1.2), []
+    length, rates = int(500 * wanted / least_ess(trial.posterior["v"].values) / 1.2), []
     for seed in SEEDS:
         trace, spent = timed(coarea.sample, model, draws=length, seed=seed, **options)
-        ours.append(least_ess(draws := trace.posterior["v"].values) / spent)
+        rates.append(least_ess(draws := trace.posterior["v"].values) / spent)
+    ours, seconds = np.median(rates), 3 if wanted > 4000 else 15
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     with one_blas_thread():
-        peer, seconds = Hopsy(network, measurements), 5 if wanted > 4000 else 40
-        choice = peer.choose(seconds / 5)
-        runs = [peer.run(*choice, seed, seconds) for seed in SEEDS]
-    theirs = np.median([wanted / (peer.rounding + wanted / least_ess(x) * y) for x, y in runs])
-    shortest = min(x.shape[1] for x, _ in runs)
-    both = draws, np.vstack([x[:, :shortest] for x, _ in runs])
-    both = [x[..., draws.std(axis=(0, 1)) > 1e-9] for x in both]
-    gaps = np.subtract(*(x.mean(axis=(0, 1)) for x in both)) / np.hypot(
-        *map(mixing.error_of_mean, both)
-    )
+        peer = Hopsy(coarea.prepare(network.model(), seed=0), measurements, rounds=True)
+        theirs, choice, _ = peer.rate(wanted, seconds)
+        helped, _, other = Hopsy(coarea.prepare(model, seed=0), measurements, False).rate(
+            wanted, seconds
+        )
+    both = [x[..., draws.std(axis=(0, 1)) > 1e-9] for x in (draws, other)]
+    gaps = np.subtract(*(x.mean(axis=(0, 1)) for x in both))
+    gaps /= np.hypot(*map(mixing.error_of_mean, both))
     print(
-        f"| {name} | {np.median(ours):,.0f} | {theirs:,.1f} | {np.median(ours) / theirs:.1f} | "
-        f"{choice[0].__name__.removesuffix('Proposal')}, {choice[1]:,} | {compiling:.1f} | "
-        f"{peer.rounding:.1f} | {np.abs(gaps).max():.1f} |",
+        f"| {name} | {ours:,.0f} | {theirs:,.1f} | {ours / theirs:.1f} | {choice} | "
+        f"{peer.rounding:.1f} | {ours / helped:.1f} | {np.abs(gaps).max():.1f} | {compiling:.1f} | "
+        f"{peak:.1f} |",
         flush=True,
     )
 
@@ -155,15 +152,15 @@ def against_hand(name, build):
     def run(by_hand, seed):
         model = models[by_hand]
         plan = make_plan(model, np.random.SeedSequence(seed), Options(presolve=not by_hand))
-        return coarea.sample(plan, draws=2000, seed=seed, progress=False)
+        return coarea.sample(plan, draws=1000, seed=seed, progress=False)
 
     models, cells = {x: build(by_hand=x) for x in (False, True)}, []
     for by_hand in models:
         cold, results = timed(run, by_hand, SEEDS[0])[1], []
-        for seed in SEEDS:
+        for seed in SEEDS[: 1 if cold > 60 else None]:
             trace, spent = timed(run, by_hand, seed)
             own = (trace.posterior[x].values for x in models[False].program.parameters)
-            ess = least_ess(np.dstack([x.reshape(4, 2000, -1) for x in own]))
+            ess = least_ess(np.dstack([x.reshape(4, 1000, -1) for x in own]))
             results.append((ess / spent, trace.sample_stats["diverging"].sum().item(), spent))
         rates, divergences, times = np.transpose(results)
         cells.append((np.median(rates), divergences.sum(), cold - times[0]))

@@ -4,7 +4,7 @@ All front ends come to this form: Stan's bounds on transformed parameters, a uni
 unbounded parameter, and a factor such as `where(z > 0, 0, -inf)`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,9 @@ from coarea.model.traced import RESHAPES, Traced
 
 _KEEPING_ALL = {*RESHAPES, "concatenate", "stack", "transpose"}
 _SUMS = {*_KEEPING_ALL, "add", "reduce_sum"}
+
+type _Tests = Iterator[tuple[Any, bool]]
+"""Comparisons, each with what it must give."""
 
 
 class Wall(NamedTuple):
@@ -40,28 +43,35 @@ def find_walls(run: Traced, terms: Iterable[str]) -> list[Wall]:
     def is_always(variable: Any, value: float) -> bool:
         return (ranges(variable) or Range(np.nan, np.nan))[:2] == (value, value)
 
-    def conditions(variable: Any, void: float) -> Iterator[tuple[Any, bool]]:
+    def conditions(variable: Any, void: float) -> _Tests:
         """What must be so for no element of a variable to be `void`, which is -∞ or 0."""
         name, inputs = made(variable)
         if variable.aval.dtype == bool:
             yield from comparisons(variable, True) if void == 0 else ()
-        elif name == "select_n" and len(inputs) == 3:
-            for holds in (False, True):
-                if is_always(inputs[2 - holds], void):
-                    yield from comparisons(inputs[0], holds)
-                    yield from conditions(inputs[1 + holds], void)
+        elif name == "select_n":
+            yield from avoiding(inputs, void, lambda x: conditions(x, void))
         elif name == "log" and void:
             yield from conditions(inputs[0], 0.0)
         elif name in (_SUMS if void else _KEEPING_ALL) or (name == "sub" and void):
             for x in inputs[: 1 if name == "sub" else None]:
                 yield from conditions(x, void)
 
-    def comparisons(variable: Any, holds: bool) -> Iterator[tuple[Any, bool]]:
+    def avoiding(inputs: list[Any], value: float, rest: Callable[[Any], _Tests]) -> _Tests:
+        """What a choice between two branches needs, if one of them always has this value."""
+        for holds in (False, True) if len(inputs) == 3 else ():
+            if is_always(inputs[2 - holds], value):
+                yield from comparisons(inputs[0], holds)
+                yield from rest(inputs[1 + holds])
+
+    def comparisons(variable: Any, holds: bool) -> _Tests:
+        """What must be so for all elements of a truth value to be `holds`."""
         name, inputs = made(variable)
         if is_always(variable, holds):
             return
         if name in ("lt", "le", "gt", "ge") and inputs[0].aval.dtype.kind == "f":
             yield variable, holds
+        elif name == "select_n":
+            yield from avoiding(inputs, not holds, lambda x: comparisons(x, holds))
         elif name == "not" or (name in ("eq", "ne") and is_always(inputs[1], 0)):
             yield from comparisons(inputs[0], holds == (name == "ne"))
         elif name in _KEEPING_ALL or name.removeprefix("reduce_") == ("and" if holds else "or"):

@@ -98,7 +98,6 @@ class Reflection:
             states = states._replace(position=np.linalg.solve(stretch, states.position.T).T)
         else:
             model, target = self._target(fit)
-        assert target.walls is not None
         given = np.zeros((0, size)) if init is None else self._given(init, fit, target.walls)
         points = np.vstack([given, states.position, self._scattered(fit, target.walls)])
         gaussian = Gaussian(np.zeros((1, size)), np.ones(size), np.zeros(size, bool))
@@ -106,10 +105,11 @@ class Reflection:
         return Reduction(target, Starts(landscape, points, np.ones(size), len(given)))
 
     def has_one_mode(self, reduction: Reduction) -> bool:
-        """Whether its log density is a concave quadratic, as far as the dispersed starts show."""
-        walls, points = reduction.target.walls, reduction.starts.points
-        assert walls is not None
-        points = walls.centre + points @ walls.axes.T
+        """Whether its log density is a concave quadratic, up to a thousand widths out."""
+        walls = reduction.target.walls
+        reach = np.outer(np.geomspace(1, 1e3, 128), np.sqrt(np.diag(walls.covariance)))
+        ends = np.maximum(walls.lower, -reach), np.minimum(walls.upper, reach)
+        points = walls.centre + self._rng.uniform(*ends)
         (heights, slopes), others = self._slope(points), np.roll(np.arange(len(points)), 1)
         steps = points[others] - points
         ahead, behind = np.vecdot(slopes, steps), np.vecdot(slopes[others], steps)
@@ -223,9 +223,8 @@ class Reflection:
     def _scattered(self, fit: Rounding, walls: Walls) -> np.ndarray:
         """Points in all directions, at any share of the way to the walls."""
         room = np.minimum(-walls.lower, walls.upper)
-        wide = np.where(
-            np.isfinite(walls.upper - walls.lower), walls.upper - walls.lower, 10 * fit.widths
-        )
+        wide = np.outer(np.geomspace(3, 100, _SCATTERED), fit.widths)
+        wide = np.where(np.isfinite(span := walls.upper - walls.lower), span, wide)
         spreads = np.where(np.arange(_SCATTERED)[:, None] % 2, np.minimum(room, wide), wide)
         steps = (spreads * self._rng.standard_normal(spreads.shape)) @ walls.inverse.T
         points = _inside(walls, steps) * np.sqrt(self._rng.random((_SCATTERED, 1)))
