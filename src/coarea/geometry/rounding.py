@@ -33,7 +33,7 @@ class Rounding(NamedTuple):
 
     @property
     def widths(self) -> np.ndarray:
-        return np.linalg.norm(self.axes, axis=1)  # type: ignore[no-any-return]
+        return np.linalg.norm(self.axes, axis=1)
 
 
 def independent_rows(polytope: Polytope) -> tuple[np.ndarray, np.ndarray]:
@@ -108,10 +108,10 @@ def _whitened(
     precision = walls.T @ walls + axes[pushed].T @ hessian @ axes[pushed]
     precision.flat[:: len(precision) + 1] += _GROWTH**-2
     try:
-        return solve_triangular(cholesky(precision, lower=True), axes.T, lower=True).T  # type: ignore[no-any-return]
+        return solve_triangular(cholesky(precision, lower=True), axes.T, lower=True).T
     except LinAlgError:  # The density is not log-concave here.
         curvatures, directions = np.linalg.eigh(precision)
-        return axes @ directions / np.sqrt(np.abs(curvatures) + _GROWTH**-2)  # type: ignore[no-any-return]
+        return axes @ directions / np.sqrt(np.abs(curvatures) + _GROWTH**-2)
 
 
 def _line_search(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -73,14 +73,30 @@ def warmup_windows(warmup: int) -> list[int]:
     return windows
 
 
-def windows_left(warmup: int, done: int) -> Iterator[tuple[int, int]]:
-    """The length of each window that is not over after `done` iterations, and how far it is."""
-    for length in warmup_windows(warmup):
-        if done < length:
-            yield length, done
-        done = max(done - length, 0)
+class Tunable[Result](Protocol):
+    """One chain, or a batch of them."""
+
+    @property
+    def has_own_metric(self) -> bool:
+        """Whether the target comes with a metric, so that only the step size is tuned."""
+
+    def advance(self, iterations: int, phase: Phase) -> Iterator[Result]: ...
+
+    def track(self, result: Result, length: int, seen: int) -> int:
+        """Keep what the metric needs of a window's next iterations. Returns how many they are."""
+
+    def end_window(self, length: int) -> None:
+        """Fit the metric to what was kept."""
 
 
-def tuning_left(warmup: int, done: int) -> int:
-    """How many iterations are still to come between the last window and the first draw."""
-    return max(warmup - max(sum(warmup_windows(warmup)), done), 0)
+def warm_up[Result](sampler: Tunable[Result], warmup: int, done: int = 0) -> Iterator[Result]:
+    """What is left of a warm-up after `done` iterations. The sampler is whole at each result."""
+    windows = [] if sampler.has_own_metric else warmup_windows(warmup)
+    for length in windows:
+        seen, done = min(done, length), max(done - length, 0)
+        for result in sampler.advance(length - seen, Phase.of_window(length)):
+            seen += sampler.track(result, length, seen)
+            if seen == length:
+                sampler.end_window(length)
+            yield result
+    yield from sampler.advance(max(warmup - sum(windows) - done, 0), Phase.STEP_SIZE)

@@ -12,7 +12,7 @@ from jax import Array
 
 from coarea.compilation import QUICK, jit
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, tuning_left, windows_left
+from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize
 from coarea.mcmc.billiards import billiards
 from coarea.mcmc.chain import STATS, Settings, Snapshot, statistics
 from coarea.mcmc.halving import select
@@ -48,7 +48,7 @@ class Batch:
         self._context = on_device((target, settings, moves))
         self._state = _State(positions, StepSize.first(), jax.random.key(self._rng.integers(2**63)))
         self.metric = Metric.of(scale, target.gram.takes_low_rank)
-        self._duration = np.pi
+        self._duration, self.has_own_metric = np.pi, target.walls is not None
         self._window: list[np.ndarray] = []
         """All positions at its start, and then what is tracked of each iteration."""
         self.moved = np.zeros(len(positions), bool)
@@ -75,28 +75,22 @@ class Batch:
         self._window = list(snapshot.get("window", ()))
         (self.moved,) = snapshot.get("moved", [self.moved])
 
-    def warm_up(self, warmup: int, done: int = 0) -> Iterator[None]:
-        """What is left after `done` iterations. It yields after each one."""
-        count, size = self._state.positions.shape
-        for length, seen in windows_left(warmup, done):
-            tracked = np.clip(WINDOW_NUMBERS // (length * size), 2, _MAX_TRACKED)
-            stride = -(-count // int(tracked))
-            self._window = self._window or [np.asarray(self._state.positions)]
-            for *vectors, _ in self.advance(length - seen, Phase.of_window(length)):
-                self._window.append(np.stack([x[::stride] for x in vectors]))
-                if len(self._window) > length:
-                    self._end_window(stride)
-                yield
-        for _ in self.advance(tuning_left(warmup, done), Phase.STEP_SIZE):
-            yield
+    def track(self, result: tuple[Array, Array, Array], length: int, seen: int) -> int:
+        self._window = self._window or [np.asarray(result[0])]
+        self._window.append(np.stack([x[:: self._stride(length)] for x in result[:2]]))
+        return 1
 
-    def _end_window(self, stride: int) -> None:
+    def end_window(self, length: int) -> None:
         (first, *kept), self._window = self._window, []
         draws, forces = np.stack(kept, axis=2)
-        is_healthy = self._thaw(first)[::stride]
-        if self._context[0].walls is None:
-            self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (draws, forces)))
-        self._state = self._state._replace(step_size=self._state.step_size.restarted(len(kept)))
+        is_healthy = self._thaw(first)[:: self._stride(length)]
+        self._fit(*(x[is_healthy] if is_healthy.any() else x for x in (draws, forces)))
+        self._state = self._state._replace(step_size=self._state.step_size.restarted(length))
+
+    def _stride(self, length: int) -> int:
+        """Between the chains that a window of this length tracks."""
+        count, size = self._state.positions.shape
+        return -(-count // int(np.clip(WINDOW_NUMBERS // (length * size), 2, _MAX_TRACKED)))
 
     def advance(self, iterations: int, phase: Phase) -> Iterator[tuple[Array, Array, Array]]:
         """The positions, accelerations and statistics of each iteration, on the device."""

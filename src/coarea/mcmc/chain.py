@@ -14,14 +14,7 @@ from jax import Array, lax
 
 from coarea.compilation import BUFFER_SIZE, compiled, on_cpu
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import (
-    WINDOW_NUMBERS,
-    Phase,
-    StepSize,
-    tuning_left,
-    warmup_windows,
-    windows_left,
-)
+from coarea.mcmc.adaptation import WINDOW_NUMBERS, Phase, StepSize, warm_up
 from coarea.mcmc.billiards import billiards
 from coarea.mcmc.halving import select
 from coarea.mcmc.integrator import Integrator, integrator_for
@@ -224,30 +217,23 @@ class Chain:
         self._window = [Chunk(*window[i : i + 3]) for i in range(0, len(window), 3)]
 
     def run(self, warmup: int, draws: int, done: int = 0) -> Iterator[Chunk]:
-        """Here and in warm-up, `done` is how many of the iterations have been run already."""
-        yield from self.warm_up(warmup, done)
+        """`done` is how many of the iterations have been run already."""
+        yield from warm_up(self, warmup, done)
         yield from self.advance(draws - max(done - warmup, 0))
 
-    def warm_up(self, iterations: int, done: int = 0) -> Iterator[Chunk]:
-        yield from self.fit_metric(iterations, done)
-        yield from self.advance(tuning_left(iterations, done), Phase.STEP_SIZE)
+    @property
+    def has_own_metric(self) -> bool:
+        return self.kernel.has_own_metric
 
-    def fit_metric(self, warmup: int, done: int = 0) -> Iterator[Chunk]:
-        """The windows of a warm-up of this length."""
-        if self.kernel.has_own_metric:
-            left = max(sum(warmup_windows(warmup)) - done, 0)
-            yield from self.advance(left, Phase.STEP_SIZE)
-            return
-        for length, seen in windows_left(warmup, done):
-            stride = min(1 + length * len(self.metric.scale) // WINDOW_NUMBERS, 1 + length // 40)
-            for chunk in self.advance(length - seen, Phase.of_window(length)):
-                self._window.append(Chunk(*(x[-seen % stride :: stride].copy() for x in chunk)))
-                seen += len(chunk.stats)
-                if seen == length:
-                    window, self._window = Chunk.join(self._window), []
-                    self.metric = estimate_metric(self.metric, *window[:2])
-                    self.state = State(self.state.position, self.state.step_size.restarted(length))
-                yield chunk
+    def track(self, result: Chunk, length: int, seen: int) -> int:
+        stride = min(1 + length * len(self.metric.scale) // WINDOW_NUMBERS, 1 + length // 40)
+        self._window.append(Chunk(*(x[-seen % stride :: stride].copy() for x in result)))
+        return len(result.stats)
+
+    def end_window(self, length: int) -> None:
+        window, self._window = Chunk.join(self._window), []
+        self.metric = estimate_metric(self.metric, *window[:2])
+        self.state = State(self.state.position, self.state.step_size.restarted(length))
 
     def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:
         (noise_rng, seed_rng), (noise, seeds) = self._rngs, self._buffers

@@ -81,7 +81,7 @@ def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
     ):
         return _hull(operands[:1] if name == "gather" else operands)
     if name == "convert_element_type" and (dtype == np.float64 or operands[0] in (_NO, _YES)):
-        return operands[0]  # type: ignore[no-any-return]
+        return operands[0]
     if name == "eq" and equation.invars[0] is equation.invars[1] and operands[0]:
         return _YES
     if name == "integer_pow" and operands[0]:

@@ -48,7 +48,7 @@ def take(x: Any, indices: np.ndarray) -> Array:
     """x[indices]. A few slices are faster than a gather, and far faster to differentiate."""
     runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     if len(runs) > _FEW_SLICES or not len(indices):
-        return x[indices]  # type: ignore[no-any-return]
+        return x[indices]
     return jnp.concatenate([x[int(run[0]) : int(run[-1]) + 1] for run in runs])
 
 

@@ -76,7 +76,7 @@ class Traced:
     def _leaves(self, argument: Any) -> list[Any]:
         if isinstance(argument, dict):  # It may have gained entries since the tracing.
             argument = {name: argument[name] for name in self.code.inputs.node_data()[1]}
-        return self.code.inputs.flatten_up_to(argument)  # type: ignore[no-any-return]
+        return self.code.inputs.flatten_up_to(argument)
 
     @property
     def variables(self) -> Any:

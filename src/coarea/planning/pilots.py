@@ -9,7 +9,7 @@ import numpy as np
 
 from coarea.compilation import cores
 from coarea.geometry.metric import Metric
-from coarea.mcmc.adaptation import Phase, StepSize
+from coarea.mcmc.adaptation import Phase, StepSize, warm_up
 from coarea.mcmc.chain import MAX_HALVINGS, Chain, Chunk, Kernel, Settings, State
 from coarea.mcmc.moves import Moves
 from coarea.mcmc.rattle import Outcome
@@ -97,7 +97,7 @@ class Pilots:
 
         # A chain that is still on its way to the mass starts its warm-up again.
         for _ in range(4):
-            run(chain.warm_up(warmup))
+            run(warm_up(chain, warmup))
             chunk = run(chain.advance(draws))
             if not (self.rise(chunk) and self.budget.has_left(0.5)):
                 break

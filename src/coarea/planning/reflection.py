@@ -248,14 +248,14 @@ def _unconstrained(model: Problem) -> ReducedTarget:
 
 
 def _slope(target: ReducedTarget, point: Array) -> tuple[Array, Array]:
-    return jax.value_and_grad(target.log_density)(point)  # type: ignore[no-any-return]
+    return jax.value_and_grad(target.log_density)(point)
 
 
 def _inside(walls: Walls, positions: np.ndarray) -> np.ndarray:
     """Each one, drawn in towards the centre if it is beyond a wall."""
     offsets = positions @ walls.axes.T
     reach = np.maximum(offsets / walls.upper, offsets / walls.lower).max(axis=1, keepdims=True)
-    return positions / np.maximum(reach / 0.999, 1)  # type: ignore[no-any-return]
+    return positions / np.maximum(reach / 0.999, 1)
 
 
 def _correction(positions: np.ndarray) -> np.ndarray | None:

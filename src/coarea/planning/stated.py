@@ -47,7 +47,7 @@ def with_stated_bounds(model: Problem) -> Problem:
     def widened(free: Values) -> Evaluation:
         evaluation, arrays = both.overridden(free, opened)
         added = (x[0] - x[1] if len(x) == 2 else x[0] for x in arrays)
-        return evaluation._replace(  # type: ignore[no-any-return]
+        return evaluation._replace(
             values=evaluation.values | dict(zip(keys.values(), added, strict=True))
         )
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from coarea.compilation import Rowwise, cores, jit
 from coarea.errors import ModelError
-from coarea.mcmc.adaptation import Phase
+from coarea.mcmc.adaptation import Phase, warm_up
 from coarea.mcmc.batch import Batch, on_device
 from coarea.mcmc.chain import Chain, Kernel, Settings
 from coarea.planning.plan import Plan
@@ -68,7 +68,7 @@ def run_on_threads(job: Job, recorder: Future[Rowwise], executor: Executor | Non
     # With an executor, threads only wait.
     threads = len(chains) if executor else min(len(chains), cores())
 
-    def warm_up(index: int, cancelled: Event) -> Iterator[int]:
+    def tune(index: int, cancelled: Event) -> Iterator[int]:
         count = done[index]
         for chunk in chunks(executor, chains[index], job.warmup, 0, count, cancelled):
             count += len(chunk.stats)
@@ -88,7 +88,7 @@ def run_on_threads(job: Job, recorder: Future[Rowwise], executor: Executor | Non
             yield count
 
     if not is_warm:
-        _side_by_side(warm_up, len(chains), threads, job.keeper)
+        _side_by_side(tune, len(chains), threads, job.keeper)
         job.keeper.start(chains, is_warm=True)
     _side_by_side(collect, len(chains), threads, job.keeper)
 
@@ -109,7 +109,7 @@ def run_in_batch(job: Job) -> None:
         job.report(phase, count)
 
     if not is_warm:
-        for _ in batch.warm_up(job.warmup, done):
+        for _ in warm_up(batch, job.warmup, done):
             advanced("Warming up")
         job.keeper.start([batch], is_warm=True)
 

@@ -37,7 +37,7 @@ class StanliError(ModelError):
 def check_types(source: Source) -> str:
     """The compiled program, or the compiler's message at the line of the user's file."""
     try:
-        return stanli.stan_to_mir(source.text)  # type: ignore[no-any-return]
+        return stanli.stan_to_mir(source.text)
     except RuntimeError as error:
         if not (match := _LOCATED.search(str(error))):
             raise ModelError(f"{source.where(1)}: Stan cannot compile this. {error}") from None
@@ -135,7 +135,7 @@ class Reference:
         """With its gradient. Minus infinity where Stan rejects the point."""
         model = self._model
         try:
-            return model.log_prob_grad(point)  # type: ignore[no-any-return]
+            return model.log_prob_grad(point)
         except RuntimeError:
             return -np.inf, np.zeros_like(point)
 

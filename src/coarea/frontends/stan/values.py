@@ -97,7 +97,7 @@ class Value:
     def known(self, what: str) -> np.ndarray:
         if not self.is_data:
             raise UnsupportedError(f"{what} that depends on parameters")
-        return self.array  # type: ignore[no-any-return]
+        return self.array
 
     def size(self, what: str = "a size") -> int:
         """The integer that all lanes hold."""

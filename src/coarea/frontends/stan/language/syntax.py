@@ -87,7 +87,7 @@ def jumps(node: Node) -> frozenset[str]:
         found = frozenset({str(node.data)} & {"break", "continue", "return"})
         found = found.union(*map(jumps, branches(node)))
         vars(node.meta)["jumps"] = found & {"return"} if node.data in LOOPS else found
-    return vars(node.meta)["jumps"]  # type: ignore[no-any-return]
+    return vars(node.meta)["jumps"]
 
 
 def summands(node: Node, sign: int = 1) -> Iterator[tuple[int, Node]]:

@@ -37,7 +37,7 @@ def _stans() -> Any:
 def _of_one(matrix: Any) -> Array:
     vectors = jnp.linalg.eigh(matrix)[1]
     if len(matrix) < 2:
-        return vectors  # type: ignore[no-any-return]
+        return vectors
     # It is orthogonal to no eigenvector, whatever pattern the matrix has.
     probe = np.random.default_rng(0).normal(size=len(matrix))
     is_turned = _in_eigenbasis(jax.lax.stop_gradient(matrix), probe) * (probe @ vectors) < 0
@@ -95,4 +95,4 @@ def _sweep(main: Array, side: Array, row: Array) -> tuple[Array, Array, Array]:
         return main, side, row, block[1, 0], sin * below
 
     start = main, side, row, main[first] - shift, side[first]
-    return jax.lax.fori_loop(first, last, rotate, start)[:3]  # type: ignore[no-any-return]
+    return jax.lax.fori_loop(first, last, rotate, start)[:3]

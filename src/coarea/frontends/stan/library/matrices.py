@@ -124,7 +124,7 @@ def _chol2inv(factor: Value) -> Value:
 
 
 def _matrix_exp(x: Value) -> Value:
-    return _square(by_lane(jax.scipy.linalg.expm))(x)  # type: ignore[no-any-return]
+    return _square(by_lane(jax.scipy.linalg.expm))(x)
 
 
 def _sparse_product(m: Value, n: Value, w: Value, v: Value, u: Value, b: Value) -> Value:

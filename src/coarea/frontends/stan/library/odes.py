@@ -63,7 +63,7 @@ def solve(name: str, function: Callable[..., Value], values: list[Value]) -> Val
             return _integrate(slope, *stepper, (relative, absolute, limit), state, time, times)
 
         free = [x for x, flag in zip(arrays, is_free, strict=True) if flag]
-        return _forward_differentiated(of_free)(*free) if free else of_free()  # type: ignore[no-any-return]
+        return _forward_differentiated(of_free)(*free) if free else of_free()
 
     arguments = [*start, *extra]
     return apply(
@@ -121,7 +121,7 @@ def _integrate(
 
     def goes_on(carried: Any) -> Array:
         t, y, size, count, is_done = carried
-        return ~is_done & (count < min(limit, _MAX_STEPS)) & (t + size > t) & ~jnp.isnan(y).any()  # type: ignore[no-any-return]
+        return ~is_done & (count < min(limit, _MAX_STEPS)) & (t + size > t) & ~jnp.isnan(y).any()
 
     def interval(carried: Any, end: Array) -> tuple[Any, Array]:
         _, y, size, _, is_done = jax.lax.while_loop(
@@ -153,7 +153,7 @@ def _extrapolate(slope: Slope, t: Array, y: Array, h: Array) -> tuple[Array, Arr
         def substep(i: Array, change: Array) -> Array:
             return change + inverse @ slope(t + h * (i + 1) / count, y + change)
 
-        return jax.lax.fori_loop(0, count, substep, jnp.zeros_like(y))  # type: ignore[no-any-return]
+        return jax.lax.fori_loop(0, count, substep, jnp.zeros_like(y))
 
     def at_zero(counts: np.ndarray) -> np.ndarray:
         return np.array([np.prod([n / (n - m) for m in counts if m != n]) for n in counts])

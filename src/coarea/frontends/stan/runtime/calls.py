@@ -41,7 +41,7 @@ def call(machine: "Machine", name: str, arguments: list[Node], lanes: Lanes) -> 
     function, values = word(arguments[0]), [machine.evaluate(x, lanes) for x in arguments[1:]]
     if name in odes.SOLVERS:
         return odes.solve(name, lambda *values: _apart(machine, function, values), values)
-    return _HIGHER_ORDER[name](lambda *values: invoke(machine, function, values, lanes), *values)  # type: ignore[no-any-return]
+    return _HIGHER_ORDER[name](lambda *values: invoke(machine, function, values, lanes), *values)
 
 
 def defined_name(name: str) -> str:

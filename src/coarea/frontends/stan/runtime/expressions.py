@@ -70,7 +70,7 @@ class Evaluator:
 
     def evaluate(self, node: Node, lanes: Lanes) -> Value:
         with grouping(lanes):
-            return getattr(self, f"_{node.data}")(node, lanes)  # type: ignore[no-any-return]
+            return getattr(self, f"_{node.data}")(node, lanes)
 
     def evaluate_size(self, node: Node, lanes: Lanes) -> Value:
         """A size or a loop bound says how much data there is, not what was observed."""
@@ -106,7 +106,7 @@ class Evaluator:
         if name in _SUMS:
             return builtin.find(name)(*self._filled(arguments, lanes))
         if name in containers.SIZES and root_name(arguments[0]):
-            return containers.SIZES[name](self.locate(arguments[0], lanes))  # type: ignore[no-any-return]
+            return containers.SIZES[name](self.locate(arguments[0], lanes))
         function, values = builtin.find(name), [self.evaluate(x, lanes) for x in arguments]
         result: Value = function(*values)
         if arguments:
@@ -199,7 +199,7 @@ class Evaluator:
         results = [(arm(some), some) for arm, some in pairs if some]
         values = [value for value, _ in results]
         if len(values) == 1:
-            return values[0]  # type: ignore[no-any-return]
+            return values[0]
         if not condition.is_data:
             return elementwise(lambda test, x, y: xp.where(test != 0, x, y), condition, *values)
         if values[0].shape != values[1].shape:

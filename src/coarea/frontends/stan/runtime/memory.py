@@ -120,7 +120,7 @@ class Store:
 
     def keys(self, lanes: Lanes, offsets: np.ndarray) -> np.ndarray:
         """One number for each pair of a lane of `home` and an element."""
-        return padded(lanes.rows_in(self.home) * self.size, offsets.ndim) + offsets  # type: ignore[no-any-return]
+        return padded(lanes.rows_in(self.home) * self.size, offsets.ndim) + offsets
 
 
 class Variable(Store):
@@ -134,7 +134,7 @@ class Variable(Store):
         if self._cells is None:
             self._cells = Cells(*(x.reshape(-1) for x in self.heap.store(self._whole)))
         is_shared = len(self._cells.numbers) == self.size
-        return self._cells.at(offsets if is_shared else self.keys(lanes, offsets))  # type: ignore[no-any-return]
+        return self._cells.at(offsets if is_shared else self.keys(lanes, offsets))
 
     def put(self, lanes: Lanes, offsets: np.ndarray, cells: Cells) -> None:
         if not self._is_writable:

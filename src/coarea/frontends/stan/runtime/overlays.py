@@ -30,11 +30,11 @@ class View(Store):
 
     def _outer_keys(self, keys: np.ndarray) -> np.ndarray:
         origins: Any = self.home.origins
-        return origins[keys // self.size] * self.size + keys % self.size  # type: ignore[no-any-return]
+        return origins[keys // self.size] * self.size + keys % self.size
 
     def _outer_lanes(self, outer_keys: np.ndarray) -> Lanes:
         parent: Any = self.home.parent
-        return parent.select(outer_keys // self.size)  # type: ignore[no-any-return]
+        return parent.select(outer_keys // self.size)
 
 
 class Overlay(View):
@@ -114,7 +114,7 @@ class Overlay(View):
         added = np.zeros_like(starts)
         added[self.written] = self.contents.numbers - starts[self.written]
         so_far = np.cumsum(added) - added
-        return initial + so_far - so_far[np.searchsorted(origins, origins)]  # type: ignore[no-any-return]
+        return initial + so_far - so_far[np.searchsorted(origins, origins)]
 
     def commit(self) -> None:
         if self.written.size:
