@@ -12,6 +12,7 @@ import coarea
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 SECTIONS = {
     "Building a model": "from_numpyro from_pymc from_stan from_log_density Model Model.constrain "
+    "Model.bound "
     "Model.set_prior Model.prior Model.with_measure",
     "Inference": "sample prepare Plan optimize reweight free_energy",
     "Audits": "check compare conflict",

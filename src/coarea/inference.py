@@ -111,7 +111,8 @@ def sample(
         density, and "auto" chooses for each. It changes the speed, never the distribution.
     target_accept
         The mean acceptance that warm-up aims for. A higher one gives shorter steps. The
-        default is 0.9 for NUTS on a curved level set, and 0.8 otherwise.
+        default is 0.9 for NUTS on a curved level set, 0.65 if that has corners, and 0.8
+        otherwise.
     progress
         Whether to show a progress bar. By default, terminals and notebooks get one.
     var_names

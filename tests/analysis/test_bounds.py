@@ -1,5 +1,6 @@
 """Each analysis sees a model's bounds."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -7,7 +8,7 @@ from scipy import special, stats
 
 import coarea
 from tests.sampling.test_bounds import dead_end, total
-from tests.support import assert_mean, ellipse, flat, normal, posterior
+from tests.support import assert_mean, ellipse, flat, independent, normal, posterior
 
 
 def test_the_mode_lies_on_the_bound_with_its_multiplier():
@@ -84,3 +85,29 @@ def test_compare_keeps_the_bounds_in_every_run():
     model = normal(x=(), y=()).constrain(ellipse, 1).bound("y", 0.5)
     report = coarea.compare(model, scales=[0.1], draws=3000, seed=1)
     assert all(run.trace.posterior["y"].min() >= 0.5 - 1e-8 for run in report.runs)
+
+
+def above(limit):
+    def log_prior(p):
+        return jnp.where(total(p) > limit, -0.5 * p["x"] @ p["x"], -jnp.inf)
+
+    return coarea.from_log_density(log_prior, {"x": 2})
+
+
+@pytest.mark.slow
+def test_a_limit_that_the_model_states_counts_in_the_analyses():
+    report = coarea.conflict(above(1), seed=1)
+    assert (
+        abs(report.log_probability - special.log_ndtr(-(0.5**0.5))) < 4 * report.log_probability_se
+    )
+    assert [x.kind for x in coarea.check(above(1), seed=1).findings] == ["bound"]
+    wider = coarea.reweight(coarea.sample(above(1), seed=1), above(1), above(-1)).posterior
+    exact = stats.truncnorm(-(0.5**0.5), np.inf, scale=2**0.5).mean()
+    assert_mean(wider["x"].sum("x_dim_0"), exact, 1.8)
+
+
+def test_the_mode_keeps_to_bounds_in_any_units():
+    units = np.array([1e-8, 1e8, 1])
+    model = independent(x=dist.Normal(0, units)).bound(lambda p: p["x"][0], 0.5e-8)
+    mode = coarea.optimize(model.bound(lambda p: 1e-12 * (p["x"] / units).sum(), upper=0), seed=1)
+    assert mode.values["x"] / units == pytest.approx([0.5, -0.25, -0.25], abs=1e-4)

@@ -1,6 +1,10 @@
 """Limits that a Stan or PyMC model states itself become bounds."""
 
+import itertools
+
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
@@ -62,3 +66,25 @@ def test_a_potential_is_a_bound():
         pm.Potential("above", pm.math.log(pm.math.switch(x > 2, 1, 0)))
         pm.Potential("below", pm.math.switch(x < 3, 0, -np.inf))
     assert_mean(posterior(coarea.from_pymc(model), 1000)["x"], stats.truncnorm(2, 3).mean())
+
+
+def test_data_may_choose_the_elements_and_the_sides(tmp_path):
+    import pymc as pm
+
+    def masked():
+        x = numpyro.sample("x", dist.Normal().expand((3,)))
+        numpyro.sample("above", dist.Uniform(0, 9).mask(y == 1), obs=x)
+        numpyro.sample("below", dist.Uniform(-9, 0).mask(y == 0), obs=x)
+
+    y = np.array([1, 0, 1])
+    with pm.Model() as probit:
+        pm.Potential(
+            "signs", pm.math.switch(pm.math.eq(pm.Normal("x", shape=3) > 0, y), 0, -np.inf)
+        )
+    code = """parameters { vector[3] x; } model { x ~ std_normal(); array[3] int y = {1, 0, 1};
+    for (i in 1:3) if ((y[i] == 1 && x[i] < 0) || (y[i] == 0 && x[i] > 0)) reject("sign"); }"""
+    for model in coarea.from_numpyro(masked), coarea.from_pymc(probit), from_code(code, tmp_path):
+        bounded = with_stated_bounds(model)
+        for signs in itertools.product([-1.0, 1.0], repeat=3):
+            values = bounded.program.values({"x": np.array(signs)})
+            assert all(x.holds(values) for x in bounded.bounds) == (signs == (1, -1, 1))

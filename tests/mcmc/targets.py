@@ -25,7 +25,7 @@ class PlainTarget:
     def folded(self):
         return self
 
-    walls = None
+    walls, least_scale = None, 0.0
 
     @property
     def is_flat(self):

@@ -48,7 +48,7 @@ def test_a_sum_of_normals_is_truncated(lower, upper, unit):
 
 def test_limits_broadcast_and_may_be_infinite_or_equal():
     lower, upper = np.array([0, -np.inf, -np.inf, 2]), np.array([np.inf, -1, np.inf, 2])
-    model = normal(x=4).bound("x", lower, upper)
+    model = normal(x=4).bound("x", [0, None, None, 2], upper)
     assert "fixed on a limit: x[3] = 2" in str(coarea.prepare(model, seed=1))
     x = posterior(model)["x"]
     for index in range(3):
@@ -255,3 +255,29 @@ def test_a_metabolic_network_is_sampled_as_it_is_published(name, dimension):
     assert plan.reduction.target.size == dimension
     assert ((network.lower <= v) & (v <= network.upper)).all()
     assert np.abs(network.stoichiometry @ v.T).max() < 1e-9
+
+
+def test_a_share_that_is_forced_to_zero_leaves_a_smaller_simplex():
+    model = independent(w=dist.Dirichlet(np.array([1, 2, 0.5, 3.0]))).bound("w", upper=[1, 1, 0, 1])
+    w = posterior(model, 2000, init={"w": [0.25] * 4})["w"]
+    assert (w[..., 2] == 0).all()
+    assert_mean(w[..., 0], 1 / 6)
+    assert_mean(w[..., 3] ** 2, 3 * 4 / (6 * 7))
+
+
+@pytest.mark.slow
+def test_chains_leave_the_part_of_a_region_where_its_quantity_is_level():
+    def gross(p):
+        return abs(p["x"]).sum(axis=-1)
+
+    x = np.random.default_rng(0).standard_normal((2_000_000, 4))
+    x += (1 - x.sum(axis=1, keepdims=True)) / 4
+    plan = coarea.prepare(normal(x=4).constrain(total, 1).bound(gross, upper=1.6), seed=1)
+    assert plan.has_corners
+    exact = np.mean(x[gross({"x": x}) < 1.6].min(axis=1) < 0)
+    assert_mean(posterior(plan, 1000)["x"].min(axis=2) < 0, exact, 0, 1)
+
+
+def test_a_flat_density_on_a_cone_is_improper():
+    with pytest.raises(ImproperError, match="along a ray that no limit stops"):
+        coarea.sample(flat(x=2).bound(lambda p: np.array([[2, -1], [-1, 2]]) @ p["x"], 0), seed=1)

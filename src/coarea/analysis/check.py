@@ -21,6 +21,7 @@ from coarea.model.problem import Problem, require_model
 from coarea.planning.landscape import Landscape
 from coarea.planning.stages import reduce, simplified, survey
 from coarea.planning.starts import Starts, find_starts
+from coarea.planning.stated import with_stated_bounds
 from coarea.priors.keep import settled
 
 if TYPE_CHECKING:
@@ -70,14 +71,14 @@ def check(model: Problem, *, seed: int | None = None) -> Audit:
     sequence = seed_sequence(seed)
     rng = np.random.default_rng(sequence)
     with one_blas_thread():
-        landscape = survey(whole := settled(model), rng)
+        landscape = survey(whole := with_stated_bounds(settled(model)), rng)
         starts, findings = _level_set(whole, landscape)
         maps = Maps(model, landscape, starts)
         faulty = {x.quantity for x in findings if x.kind == "infeasible"}
         for one in maps:
             findings += describe(one, maps, model.program.sources, one.name in faulty)
         findings += _shared_redundancy(maps, starts, findings)
-        findings += map(_describe_bound, model.bounds)
+        findings += map(_describe_bound, whole.bounds)
         if starts is not None and not faulty:
             findings += _conflicts(model, sequence)
     return Audit(tuple(sorted(findings, key=lambda finding: not finding.is_fault)))

@@ -18,6 +18,7 @@ from coarea.compilation import one_blas_thread
 from coarea.errors import InfeasibleError, ModelError, SamplingWarning
 from coarea.model.problem import Problem, require_model
 from coarea.planning.stages import reduce, simplified, survey
+from coarea.planning.stated import with_stated_bounds
 from coarea.target.normals import normal_terms, restated
 
 if TYPE_CHECKING:
@@ -120,6 +121,9 @@ def conflict(model: Problem, *, seed: int | None = None) -> Conflict:
         region = region_of(model, sequence)
         is_empty = region.log_probability == -np.inf
         predictive = None if is_empty else predict(model, sequence)
+        # Limits that a model states are part of its prior, unless they are all there is to test.
+        if not (predictive or model.bounds):
+            region = region_of(model := with_stated_bounds(model.prior()), sequence)
         if not (predictive or model.bounds):
             raise ModelError(
                 "There is nothing to test: the model has no constraint. Add one with `constrain` "

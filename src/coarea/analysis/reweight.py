@@ -1,6 +1,7 @@
 """Move draws from one model to another by importance resampling."""
 
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -18,10 +19,12 @@ from coarea.model.program import Layout, Parameter, Program, Values
 from coarea.model.traced import Traced, trace
 from coarea.planning.reduction import Reduction
 from coarea.planning.stages import Options, explore, judge, reduce, simplified, survey
+from coarea.planning.stated import with_stated_bounds
 from coarea.priors.keep import settled
 from coarea.sampling.draws import Draws
 from coarea.sampling.run import plan_for, run
 from coarea.sampling.trace import assemble, build_trace, trace_coords, trace_name
+from coarea.target.density import Density
 from coarea.target.target import ReducedTarget
 
 if TYPE_CHECKING:
@@ -56,21 +59,23 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     chains, draws, size = coordinates.shape
     points = coordinates.reshape(-1, size)
     # No weight shows what lies beyond a bound of the source, or off a limit that its draws are on.
-    if not (np.isfinite(points).all() and all(_is_implied(x, target) for x in source.bounds)):
+    if not (np.isfinite(points).all() and _is_within(target, source, points)):
         return _sampled_anew(target, chains, draws)
     with one_blas_thread():
         rng = np.random.default_rng(0)
-        old, new = (reduce(survey(settled(x), rng), "penalty") for x in (source, target))
+        old, new = (
+            reduce(survey(with_stated_bounds(settled(x)), rng), "penalty") for x in (source, target)
+        )
         _check_level_sets(old, new, points)
         simple, _ = simplified(new.model)
-        judge(reduce(survey(simple, rng), "penalty") if target.bounds else new, may_drift=True)
+        judge(reduce(survey(simple, rng), "penalty") if new.model.bounds else new, may_drift=True)
     (log_old, old_values), (log_new, values) = (_evaluate(x.target, points) for x in (old, new))
     for name in source.program.parameters:
         if not np.allclose(old_values[name], values[name], rtol=1e-9, atol=0):
             raise ModelError(f"The models do not match: {name!r} has different bounds in each.")
     if not np.isfinite(log_old).all():
         raise ModelError("The trace is not of the source model, which gives some draws no density.")
-    for bound in target.bounds:
+    for bound in new.model.bounds:
         log_new = np.where(jax.vmap(bound.holds)(values), log_new, -np.inf)
     weights, attrs = _smooth(log_new - log_old)
     if not _covers(new, points):
@@ -86,17 +91,24 @@ def reweight(trace: "DataTree", source: Problem, target: Problem) -> "DataTree":
     return assemble(target, resampled, attrs)
 
 
-def _is_implied(bound: Bound, model: Problem) -> bool:
-    """Whether the model has the same bound, or one with narrower limits."""
+def _is_within(inner: Problem, outer: Problem, points: np.ndarray) -> bool:
+    """Whether one model has each bound of another, as these points show, or a narrower one."""
 
-    flatten: Any = jax.tree.flatten
+    def quantities(model: Problem) -> list[tuple[Bound, np.ndarray]]:
+        rows = replace(Density.of(model), constraints=tuple(x.rows for x in model.bounds))
+        sizes = np.cumsum([x.rows.size for x in model.bounds])
+        residuals = Rowwise(Density.residuals, rows.equations, points.shape[1], sizes[-1])(points)
+        return list(zip(model.bounds, np.hsplit(residuals, sizes[:-1]), strict=True))
 
-    def is_narrower(other: Bound) -> bool:
-        (ours, first), (theirs, second) = map(flatten, (bound.rows, other.rows))
-        is_same = first == second and all(map(np.array_equal, ours, theirs))
-        return is_same and bool(((bound.lower <= other.lower) & (other.upper <= bound.upper)).all())
+    def implies(ours: tuple[Bound, np.ndarray], theirs: tuple[Bound, np.ndarray]) -> bool:
+        (narrow, first), (wide, second) = ours, theirs
+        is_same = first.shape == second.shape and np.allclose(first, second, 1e-12, 0)
+        return is_same and bool(((wide.lower <= narrow.lower) & (narrow.upper <= wide.upper)).all())
 
-    return any(map(is_narrower, model.bounds))
+    if not (outer := with_stated_bounds(outer)).bounds:
+        return True
+    ours = quantities(inner) if (inner := with_stated_bounds(inner)).bounds else []
+    return all(any(implies(x, y) for x in ours) for y in quantities(outer))
 
 
 def _covers(reduction: Reduction, points: np.ndarray) -> bool:

@@ -49,6 +49,7 @@ class Batch:
         self._state = _State(positions, StepSize.first(), jax.random.key(self._rng.integers(2**63)))
         self.metric = Metric.of(scale, target.gram.takes_low_rank)
         self._duration, self.has_own_metric = np.pi, target.walls is not None
+        self._least_scale = target.least_scale
         self._window: list[np.ndarray] = []
         """All positions at its start, and then what is tracked of each iteration."""
         self.moved = np.zeros(len(positions), bool)
@@ -104,7 +105,7 @@ class Batch:
         draws, forces = (
             np.vstack(list(x - x.mean(axis=1, keepdims=True))) for x in (draws, forces)
         )
-        self.metric = estimate_metric(self.metric, draws, forces)
+        self.metric = estimate_metric(self.metric, draws, forces, self._least_scale)
         # Up to half a period makes successive draws of the widest direction uncorrelated.
         self._duration = np.pi * widest(self.metric, draws)
 

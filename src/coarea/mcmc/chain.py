@@ -120,6 +120,7 @@ class Kernel:
         self, target: Target, size: int, settings: Settings, moves: Moves | None = None
     ) -> None:
         self.low_rank, self.size = target.gram.takes_low_rank, size
+        self.least_scale = target.least_scale
         self.repeats, self.has_own_metric = int(settings.repeats), target.walls is not None
         self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         self._restarts = np.zeros((min(_MAX_RESTARTS, self.capacity), size + 2))
@@ -232,7 +233,7 @@ class Chain:
 
     def end_window(self, length: int) -> None:
         window, self._window = Chunk.join(self._window), []
-        self.metric = estimate_metric(self.metric, *window[:2])
+        self.metric = estimate_metric(self.metric, *window[:2], self.kernel.least_scale)
         self.state = State(self.state.position, self.state.step_size.restarted(length))
 
     def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:

@@ -47,7 +47,7 @@ class Loosened:
     path: Path
 
     redundancy = walls = None
-    gram = Dense()
+    gram, least_scale = Dense(), 0.0
 
     @property
     def n_rows(self) -> int:

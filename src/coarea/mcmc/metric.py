@@ -1,5 +1,7 @@
 """How warm-up estimates the metric."""
 
+from typing import Any
+
 import numpy as np
 
 from coarea.geometry.metric import BLOCK, Metric
@@ -10,12 +12,15 @@ _BLOCK_COST = 0.15
 _CLIP, _CLIPPED_NORMAL = 0.7, 0.54
 
 
-def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.ndarray) -> Metric:
+def estimate_metric(
+    metric: Metric, positions: np.ndarray, accelerations: np.ndarray, least: Any = 0.0
+) -> Metric:
     """The metric in which draws and their accelerations have the same covariance.
 
     With no constraint, an acceleration is a gradient, and this minimises the Fisher divergence
     from a standard normal. On a level set it also holds the force that bends the trajectory, so
-    curvature counts as a wall, and a direction that a constraint forbids counts as nothing.
+    curvature counts as a wall, and a direction that a constraint forbids counts as nothing. No
+    scale is set below the `least`.
     """
     draws = (positions - positions.mean(axis=0)) / metric.scale
     if not np.abs(draws).max() < 1e100:  # The chain has run away, and squares would overflow.
@@ -29,7 +34,7 @@ def estimate_metric(metric: Metric, positions: np.ndarray, accelerations: np.nda
     clipped = np.minimum(squares, np.quantile(squares, _CLIP, axis=0)).mean(axis=0)
     stiffness = np.maximum(clipped / _CLIPPED_NORMAL, 0.01 * squares.mean(axis=0))
     ratio = (np.mean(draws**2, axis=0) + 1e-14) / (stiffness + 1e-14)
-    growth = np.minimum(ratio**0.25, 100.0)
+    growth = np.maximum(np.minimum(ratio**0.25, 100.0), least / metric.scale)
     scale, most = metric.scale * growth, metric.stretch.size
 
     rank = min(most, len(draws) // 5)

@@ -41,6 +41,10 @@ class Target(Protocol):
     def walls(self) -> Any:
         """The `Walls` that trajectories reflect at, which have a metric of their own; or None."""
 
+    @property
+    def least_scale(self) -> Any:
+        """For each coordinate, in any metric."""
+
     def folded(self) -> "Target":
         """The same, with what depends on no position computed in advance."""
 

@@ -30,14 +30,11 @@ class Bound:
 
     @property
     def kind(self) -> str:
-        """All that decides the distribution, apart from the quantity itself."""
-        sides = (("at least", self.lower), ("at most", self.upper))
-        finite = ((words, x[np.isfinite(x)]) for words, x in sides)
-        return " and ".join(
-            f"{words} {' to '.join(dict.fromkeys(f'{end:.6g}' for end in (x.min(), x.max())))}"
-            for words, x in finite
-            if len(x)
-        )
+        """Its limits in words."""
+        sides = (("at least", np.unique(self.lower)), ("at most", np.unique(self.upper)))
+        if any(len(x) > 1 for _, x in sides):
+            return "within limits"
+        return " and ".join(f"{words} {x[0]:.6g}" for words, x in sides if np.isfinite(x[0]))
 
     def holds(self, values: Mapping[str, Any]) -> Any:
         quantity = self.rows.residual(dict(values))
@@ -59,7 +56,10 @@ def state_bound(
                 f"{what} must be a number or an array. For a limit that depends on parameters, "
                 'bound the difference, as in .bound(lambda p: p["a"] - p["b"], lower=0).'
             )
-        numbers = default if numbers is None else numbers
+        if numbers is None or isinstance(numbers, list | tuple):
+            numbers = jax.tree.map(
+                lambda x: default if x is None else x, numbers, is_leaf=lambda x: x is None
+            )
         array = real_array(aligned(numbers, program, quantity, whole.shape, what), what)
         if np.isnan(array).any():
             raise ModelError(f"{what} is NaN. Where there is no limit, make it {default}.")

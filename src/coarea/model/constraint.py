@@ -210,7 +210,7 @@ def trace_quantity(program: Program, quantity: Quantity, what: str) -> Traced:
     if program.parameters_behind(traced.reads()) and traced.types.dtype.kind != "f":
         raise ModelError(
             f"The dtype of {what} is {traced.types.dtype}, but it must be real and continuous. "
-            "Write an equation as the difference of its sides, not with `==`."
+            "Write the difference of the two sides, not a comparison such as `==` or `<`."
         )
     return traced
 

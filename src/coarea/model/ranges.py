@@ -80,7 +80,9 @@ def _result(equation: JaxprEqn, operands: list[Any]) -> Range | None:
         "unstack",
     ):
         return _hull(operands[:1] if name == "gather" else operands)
-    if name == "convert_element_type" and (dtype == np.float64 or operands[0] in (_NO, _YES)):
+    if name == "convert_element_type" and (
+        dtype == np.float64 or operands[0] in (_NO, _YES, _EITHER)
+    ):
         return operands[0]
     if name == "eq" and equation.invars[0] is equation.invars[1] and operands[0]:
         return _YES

@@ -177,6 +177,7 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, gaussian: Gauss
     centred = np.where(flat, 0.0, gaussian.centres)
     if np.isfinite(probe.log_density(centred)[0]).all():
         gaussian = gaussian._replace(centres=centred)
+    gaussian = _with_slacks_placed(probe, rng, gaussian)
     residuals, _, scales = probe.rows(
         gaussian._replace(scale=gaussian.scale * ~flat).draw(rng, count, 1.0)
     )
@@ -196,6 +197,25 @@ def _size_by_constraints(probe: Probe, rng: np.random.Generator, gaussian: Gauss
         if np.abs(np.log(growth)).max() < 0.4:
             break
     return gaussian._replace(scale=scale)
+
+
+def _with_slacks_placed(probe: Probe, rng: np.random.Generator, gaussian: Gaussian) -> Gaussian:
+    """Each slack with one limit gets the distance from it that its quantity has, in any units."""
+    layout = probe.density.layout
+    if not (
+        is_slack := layout.per_coordinate([bool(p.slack_of) for p in layout]) & gaussian.loose
+    ).any():
+        return gaussian
+    points = gaussian.draw(rng, probe.affordable(16, 3), 1.0)
+    distances = np.median(np.abs(probe.rows(np.where(is_slack, -700.0, points))[0]), axis=0)
+    near, far = (
+        _least_in_columns(
+            typical(probe.rows(np.where(is_slack, x, points))[1]) / distances[:, None]
+        )
+        for x in (0.0, 1.0)
+    )
+    is_placed = is_slack & (far > 2 * near) & (near > 0)
+    return gaussian._replace(centres=np.where(is_placed, -np.log(near), gaussian.centres))
 
 
 def _least_in_columns(jacobians: Jacobians) -> np.ndarray:

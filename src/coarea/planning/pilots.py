@@ -25,7 +25,7 @@ _DEPTH = 8
 # Pilots run side by side in this many groups, whatever the cores, so that seeds repeat.
 _GROUPS = 2
 # No step is short enough for a corner or a wall, and eight halvings would spend 500 steps on each.
-_HALVINGS_AT_CORNERS = 2
+HALVINGS_AT_CORNERS = 2
 
 
 class Budget:
@@ -76,6 +76,11 @@ class Pilots:
         self._kernel = Kernel(target, size, self.settings, moves)
         self.dimension = size - target.rank
 
+    @property
+    def has_corners(self) -> bool:
+        """Whether their trajectories have often ended on one."""
+        return bool(self.settings.max_halvings < MAX_HALVINGS)
+
     def with_moves(self, moves: Moves) -> "Pilots":
         other = copy(self)
         other.settings = self.settings._replace(moves_from=Phase.STEP_SIZE.value)
@@ -91,7 +96,7 @@ class Pilots:
         def run(chunks: Iterable[Chunk]) -> Chunk:
             self.budget.spend(done := Chunk.join(chunks))
             if self._meets_corners(done.take(np.s_[len(done.stats) // 3 :])):
-                self.settings = self.settings._replace(max_halvings=_HALVINGS_AT_CORNERS)
+                self.settings = self.settings._replace(max_halvings=HALVINGS_AT_CORNERS)
                 chain.kernel = self._kernel = self._kernel.with_settings(self.settings)
             return done
 

@@ -8,17 +8,20 @@ import numpy as np
 
 from coarea.errors import ModelError
 from coarea.mcmc.adaptation import Phase
-from coarea.mcmc.chain import MAX_HALVINGS, Settings
+from coarea.mcmc.chain import Settings
 from coarea.mcmc.moves import Moves
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.planning.census import NEGLIGIBLE, Census
 from coarea.planning.components import Component, far_apart
 from coarea.planning.lifting import Method
+from coarea.planning.pilots import HALVINGS_AT_CORNERS
 from coarea.planning.reduction import Reduction
 
 # A printed plan lists this many components.
 _SHOWN = 8
+# The energy jumps at a corner, however short the step. A usual aim would shrink it without end.
+_ACCEPT_AT_CORNERS = 0.65
 _MOVES = {
     "symmetries": "changes of sign and swaps",
     "jumps": "jumps between charts",
@@ -42,7 +45,7 @@ class Plan:
     """None if there was no search."""
     is_weighted: bool = True
     """Whether chains were seen to cross between all the components that were found."""
-    max_halvings: int = MAX_HALVINGS
+    has_corners: bool = False
     gradients: int = 0
     """That the search took."""
     warnings: tuple[str, ...] = ()
@@ -68,9 +71,14 @@ class Plan:
             usual = usual._replace(moves_from=Phase.METRIC.value)
         # Corners end many trajectories, and heavy tails take many. So a draw gets several, or
         # fewer if moves help it on.
-        is_rough = self.max_halvings < MAX_HALVINGS or self.reduction.target.is_stretched.any()
-        repeats = (2 if self.moves.names else 3) if is_rough else 1
-        return usual._replace(max_halvings=self.max_halvings, repeats=repeats)
+        repeats = 2 if self.moves.names else 3
+        if self.has_corners:
+            return usual._replace(
+                target_accept=_ACCEPT_AT_CORNERS,
+                max_halvings=HALVINGS_AT_CORNERS,
+                repeats=2 * repeats,
+            )
+        return usual._replace(repeats=repeats if self.reduction.target.is_stretched.any() else 1)
 
     def starts(self, chains: int) -> tuple[np.ndarray, list[Component | None], np.ndarray]:
         """Each chain's position, the component whose tuning it takes, and whether it was moved.
@@ -145,7 +153,7 @@ class Plan:
             elif is_linear:
                 how = "projected out, as it is linear"
             else:
-                how = "followed by RATTLE, as it is curved"
+                how = "followed by RATTLE, as it is curved in the coordinates"
             if constraint.is_soft and self.method != "auto":
                 how = f"{how.partition(',')[0]}, by method={self.method!r}"
             lines.append(f"{constraint.name} ({constraint.kind}): {how}")
@@ -177,7 +185,8 @@ class Plan:
                 [x.positions[:, : layout.size].mean(axis=0) for x in census.components]
             )
             scale = census.components[0].metric.scale[: layout.size]
-            name = layout.label(np.argmax(np.ptp(means, axis=0) / scale)).partition("[")[0]
+            owners = layout.per_coordinate([p.name for p in layout])
+            name = str(owners[np.argmax(np.ptp(means, axis=0) / scale)])
             values: Any = self.reduction.target.density.values
             for index, component in enumerate(census.components[:_SHOWN]):
                 value = np.asarray(values(component.positions[-1, : layout.size])[name])

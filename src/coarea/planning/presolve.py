@@ -24,6 +24,7 @@ from coarea.model.sparse_products import product, take
 from coarea.planning.probe import Probe
 from coarea.target.declared import Declared
 from coarea.target.density import Density
+from coarea.target.simplexes import with_open_simplexes
 
 # Messages name this many limits or rows.
 _SHOWN = 12
@@ -33,6 +34,7 @@ _SHOWN = 12
 class Presolved:
     """A model with slacks in place of its bounds, and the polytope that its variables lie in."""
 
+    model: Problem
     declared: Declared
     polytope: Polytope
     """Of the variables that are not fixed."""
@@ -43,8 +45,16 @@ class Presolved:
     @classmethod
     def of(cls, model: Problem) -> "Presolved | None":
         """None if it has no such constraints, or the programmes fail. It raises if it is empty."""
-        if (declared := Declared.of(model)) is None:
-            return None
+        # A simplex keeps its own bijector, unless some of its shares are forced to zero.
+        opened = with_open_simplexes(model)
+        if opened and (declared := Declared.of(opened)) and declared.linear[0] in model.constraints:
+            presolved = cls._of(model, declared)
+            if presolved and presolved.is_fixed.any():
+                return presolved
+        return cls._of(model, declared) if (declared := Declared.of(model)) else None
+
+    @classmethod
+    def _of(cls, model: Problem, declared: Declared) -> "Presolved | None":
         equations = Density.of(declared.equations())
         residuals, jacobians, _ = Probe(equations).rows(np.zeros((1, declared.layout.size)))
         (matrix,) = matrices(jacobians)
@@ -66,7 +76,7 @@ class Presolved:
                 [c.name for c in declared.linear],
             )
         polytope = whole.through(Affine.filling(np.where(is_fixed, point, np.nan)))
-        return cls(declared, polytope, point, is_fixed)
+        return cls(model, declared, polytope, point, is_fixed)
 
     @property
     def fixed(self) -> list[str]:
@@ -82,6 +92,14 @@ class Presolved:
         """For each variable of the polytope."""
         layout = self.declared.layout
         return layout.per_coordinate([bool(p.slack_of) for p in layout])[~self.is_fixed]
+
+    def coordinates(self, init: np.ndarray | None) -> np.ndarray | None:
+        """Rows of the model's coordinates, as those of `declared`. NaN stays NaN."""
+        program, own = self.model.program, self.declared.model.program
+        if init is None or own is program:
+            return init
+        rows = [own.unconstrain(program.values(program.layout.unravel(x))) for x in init]
+        return np.array([own.layout.ravel(x) for x in rows])
 
     def expanded(self, back: Affine, x: Array) -> Array:
         """All variables, from those x for which `back(x)` gives the polytope's."""
@@ -102,6 +120,11 @@ class Substitution:
         self._is_left[list(self._pivots)] = False
         self.is_whole = not (abs(polytope.matrix) @ polytope.is_walled)[self._is_left].any()
         """Whether no equation on a bounded variable is left."""
+
+    def coordinates(self, init: np.ndarray | None) -> np.ndarray | None:
+        """Rows of the presolved model's coordinates, as those of this one."""
+        init = self._presolved.coordinates(init)
+        return None if init is None else init[:, self.is_kept]
 
     @cached_property
     def left(self) -> dict[Constraint, Constraint]:

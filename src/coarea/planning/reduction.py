@@ -57,7 +57,7 @@ class Reduction:
         landscape, lifted = self.starts.landscape, self.target.lifted_rows
         penalties = np.setdiff1d(landscape.soft, lifted)
         scale = landscape.penalised(self.starts.scale, self.starts.points, penalties)
-        return np.append(scale, np.ones(len(lifted)))
+        return np.maximum(np.append(scale, np.ones(len(lifted))), self.target.least_scale)
 
     @cached_property
     def work(self) -> float:

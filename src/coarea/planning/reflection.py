@@ -12,9 +12,11 @@ import numpy as np
 from jax import Array
 
 from coarea.compilation import Rowwise
+from coarea.errors import ImproperError
 from coarea.geometry.gram import Dense
 from coarea.geometry.metric import Metric
 from coarea.geometry.polytope import Affine, Polytope
+from coarea.geometry.programmes import Programmes
 from coarea.geometry.rank import Rows
 from coarea.geometry.rounding import Rounding, fit_rounding, independent_rows
 from coarea.mcmc.adaptation import Phase, StepSize
@@ -103,6 +105,26 @@ class Reflection:
         gaussian = Gaussian(np.zeros((1, size)), np.ones(size), np.zeros(size, bool))
         landscape = Landscape(model, self._rng, gaussian=gaussian)
         return Reduction(target, Starts(landscape, points, np.ones(size), len(given)))
+
+    def level_way_out(self) -> ImproperError | None:
+        """The error to raise if the density stays the same along a ray within the walls."""
+        polytope, start = self._polytope, self._start
+        is_held = np.isin(np.arange(len(start)), self._pushed)
+        limits = (np.where(is_held | np.isfinite(x), 0.0, x) for x in polytope[2:])
+        cone = len(start) and Programmes(Polytope(polytope.matrix, 0 * polytope.right, *limits))
+        if not (cone and (ray := cone.interior()) and ray.point.any()):
+            return None
+        heights, _ = self._slope(start + np.outer([0, 1e3, 1e6, 1e12, 1e24], ray.point))
+        if not np.ptp(heights) < 1e-6:
+            return None
+        presolved = self._presolved
+        moves = presolved.filling.after(self._moving[1]).matrix @ ray.point
+        name = presolved.declared.layout.label(np.flatnonzero(moves)[0])
+        return ImproperError(
+            f"Nothing confines {name!r}: the density stays the same along a ray that no limit "
+            "stops, so the posterior is improper. Give it a proper prior, or limits on both sides.",
+            [name.partition("[")[0]],
+        )
 
     def has_one_mode(self, reduction: Reduction) -> bool:
         """Whether its log density is a concave quadratic, up to a thousand widths out."""

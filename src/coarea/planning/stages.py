@@ -19,12 +19,12 @@ from itertools import groupby
 import numpy as np
 
 from coarea.errors import CoareaError, ImproperError, InfeasibleError, ModelError
-from coarea.mcmc.chain import MAX_HALVINGS
 from coarea.mcmc.moves import Moves
 from coarea.model.problem import Problem
 from coarea.planning.atlas import MAX_JUMPED, can_chart, fit_atlas
 from coarea.planning.census import NEGLIGIBLE, Census
 from coarea.planning.components import Component, is_negligible
+from coarea.planning.corners import Chords
 from coarea.planning.crossing import bottleneck, cross, longer
 from coarea.planning.gaussian import Gaussian
 from coarea.planning.gaussian_block import GaussianBlock
@@ -53,6 +53,8 @@ _FEW, _LISTED = 8, 32
 _BATCHES = 8
 # In nats. A component with under 1% of the heaviest one's mass does not prolong the search.
 _LIGHT = 4.6
+# In a trajectory. Beside so many, a search for corners costs next to nothing.
+_MANY_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ def make_plan(model: Problem, seed: np.random.SeedSequence, options: Options) ->
         plan = reflected()
         if plan and plan.is_weighted and reflection.is_settled:
             return plan
+        if not (plan or options.allow_improper) and (error := reflection.level_way_out()):
+            raise error
     try:
         return replace(usual(), model=model)
     except ModelError, InfeasibleError:  # The polytope has points, so only this way has failed.
@@ -118,11 +122,9 @@ def _reflected(
     options: Options,
 ) -> Plan | None:
     """It has no moves, so it is not weighted if the search finds several modes."""
-    widened, warnings = presolved.declared.model, list[str]()
+    init, warnings = presolved.coordinates(_padded(options.init, presolved.model)), list[str]()
     budget = Budget(options.iterations, 1.0, options.report)
-    if not (
-        reduction := reflection.reduction(seed.spawn(1)[0], budget, _padded(options.init, widened))
-    ):
+    if not (reduction := reflection.reduction(seed.spawn(1)[0], budget, init)):
         return None
     reduction = replace(reduction, fixed=tuple(presolved.fixed))
     plan = Plan(model, reduction, options.method, options.init, gradients=budget.spent)
@@ -133,7 +135,9 @@ def _reflected(
         # Walls may leave a way out, and the witnesses of that are sought in the bijectors.
         with suppress(ModelError, InfeasibleError):
             rng = np.random.default_rng(seed.spawn(1)[0])
-            _, warnings = _proper(widened, presolved, rng, replace(options, method="penalty"))
+            _, warnings = _proper(
+                presolved.model, presolved, rng, replace(options, method="penalty")
+            )
     if not (found := explore(reduction, seed.spawn(1)[0], options)):
         return replace(plan, warnings=tuple(warnings))
     is_single, spent = found.census.is_single, plan.gradients + found.pilots.budget.spent
@@ -249,17 +253,16 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
     def planned(moves: Moves, is_weighted: bool = True) -> Plan:
         warnings = plan.warnings + (() if is_weighted else (_unweighted(reduction, shown),))
         done = partial(replace, plan, moves=moves, census=shown, is_weighted=is_weighted)
-        halvings = pilots.settings.max_halvings
-        return done(gradients=budget.spent, max_halvings=halvings, warnings=warnings)
+        is_cornered = pilots.has_corners or _has_costly_corners(reduction, shown)
+        return done(gradients=budget.spent, has_corners=is_cornered, warnings=warnings)
 
     def jumps(components: list[Component]) -> Moves:
         symmetries = pilots.moves.symmetries or mirror_images(reduction.starts.landscape)
         return Moves(symmetries, fit_atlas(reduction, components))
 
     # Where they are many or large, or meet in corners, symmetries may make them few.
-    has_corners = pilots.settings.max_halvings < MAX_HALVINGS
     is_large = pilots.dimension > MAX_JUMPED and not census.is_single
-    if (has_corners or is_large or not census.is_complete) and (
+    if (pilots.has_corners or is_large or not census.is_complete) and (
         symmetries := all_symmetries(reduction.starts.landscape, census.components[0].steps)
     ):
         pilots = pilots.with_moves(Moves(symmetries))
@@ -292,6 +295,13 @@ def weigh(plan: Plan, found: Exploration, seed: np.random.SeedSequence) -> Plan:
         if is_quick or (does_link and not is_linked):
             return planned(loosening.moves)
     return planned(jumping.moves) if is_linked else planned(pilots.moves, is_weighted=False)
+
+
+def _has_costly_corners(reduction: Reduction, census: Census) -> bool:
+    """Whether trajectories are long, and chords of the set show corners that may be the cause."""
+    rows, steps = reduction.starts.landscape.binding, max(x.steps for x in census.components)
+    is_slow = len(rows) > 0 and not reduction.target.is_flat and steps > _MANY_STEPS
+    return is_slow and Chords(reduction.starts, rows).cross_a_corner
 
 
 def _listed(search: Search, pilots: Pilots, census: Census) -> tuple[Census, bool]:
@@ -331,7 +341,7 @@ def simplified(
     if (presolved := Presolved.of(model)) is None:
         return model, init
     substitution = Substitution(presolved, substitutes)
-    return substitution.model, None if init is None else init[:, substitution.is_kept]
+    return substitution.model, substitution.coordinates(init)
 
 
 def _proper(
@@ -341,7 +351,7 @@ def _proper(
     init, method = _padded(options.init, model), options.method
     substitution, given = presolved and Substitution(presolved), model
     if substitution:
-        model, init = substitution.model, None if init is None else init[:, substitution.is_kept]
+        model, init = substitution.model, substitution.coordinates(init)
 
     def solved(block: GaussianBlock) -> Reduction:
         own = None if init is None else block.standardise(init)

@@ -1,13 +1,14 @@
 """Restate as bounds the walls that a model's own terms put in the way of its mass."""
 
+from collections import defaultdict
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
 
 from coarea.compilation import Rowwise
 from coarea.errors import SearchError
@@ -34,27 +35,37 @@ def with_stated_bounds(model: Problem) -> Problem:
     if not (walls := walls and _within_reach(model, run, walls)):
         return model
 
-    limits = dict[Any, tuple[str, list[Any]]]()
+    limits, opened = dict[Any, tuple[str, list[Any]]](), defaultdict[Any, list[Wall]](list)
     for wall in walls:
         sides, (lower, upper) = _as_limits(run, wall)
         _, ends = limits.setdefault(sides, (wall.term, [-np.inf, np.inf]))
         ends[:] = np.maximum(ends[0], lower), np.minimum(ends[1], upper)
-    keys = {sides: f"limited value {i}" for i, sides in enumerate(limits)}
+        opened[wall.comparison].append(wall)
+    keys = {sides: f"limited value {i}" for i, sides in enumerate(limits, len(model.bounds))}
     both = run.intermediates((run.variables, list(limits)))
-    # A density that ignores the walls leads the search into a region of any size.
-    opened = {x.comparison: lambda old, x=x: jnp.full(old.shape, x.holds) for x in walls}
 
     def widened(free: Values) -> Evaluation:
-        evaluation, arrays = both.overridden(free, opened)
-        added = (x[0] - x[1] if len(x) == 2 else x[0] for x in arrays)
-        return evaluation._replace(
-            values=evaluation.values | dict(zip(keys.values(), added, strict=True))
-        )
+        # A density that ignores the walls leads the search into a region of any size.
+        changes = {comparison: partial(_within, own) for comparison, own in opened.items()}
+        evaluation, arrays = both.overridden(free, changes)
+        added = (jnp.squeeze(x[0] - x[1] if len(x) == 2 else x[0]) for x in arrays)
+        values = evaluation.values | dict(zip(keys.values(), added, strict=True))
+        return evaluation._replace(values=values)
 
     bounded = with_run(model, widened)
     for sides, (term, ends) in limits.items():
-        bounded = bounded.bound(keys[sides], *ends, name=program.sources.get(term, term))
-    return bounded
+        bounded = bounded.bound(keys[sides], *map(np.squeeze, ends), name=term)
+    # Without these walls the Gaussian is wider, and may reach others.
+    return with_stated_bounds(bounded)
+
+
+def _within(walls: list[Wall], comparison: Array) -> Array:
+    """What a comparison gives within its walls."""
+    for wall in walls:
+        is_whole = wall.where.all()
+        inside = jnp.full(comparison.shape, wall.holds)
+        comparison = inside if is_whole else jnp.where(wall.where, inside, comparison)
+    return comparison
 
 
 def _within_reach(model: Problem, run: Traced, walls: list[Wall]) -> list[Wall]:
@@ -64,9 +75,14 @@ def _within_reach(model: Problem, run: Traced, walls: list[Wall]) -> list[Wall]:
     except SearchError:  # The walls may be all that hides the mass.
         return walls
     points = _points(gaussian, rng, bool(model.constraints or model.bounds))
-    context = layout, run.intermediates([(x.lesser, x.greater) for x in walls])
+    context = (
+        layout,
+        run.intermediates([(x.lesser, x.greater) for x in walls]),
+        [x.where for x in walls],
+    )
     is_crossed = Rowwise(_crossed, context, layout.size, layout.size, 8, in_turn=True)(points)
-    return [wall for wall, seen in zip(walls, is_crossed.any(axis=0), strict=True) if seen]
+    terms = {wall.term for wall in compress(walls, is_crossed.any(axis=0))}
+    return [wall for wall in walls if wall.term in terms]
 
 
 def _points(gaussian: Gaussian, rng: np.random.Generator, is_constrained: bool) -> np.ndarray:
@@ -75,20 +91,24 @@ def _points(gaussian: Gaussian, rng: np.random.Generator, is_constrained: bool) 
     return points * np.where(gaussian.loose, 10 ** rng.uniform(-2, 8, (_POINTS, 1)), 1.0)
 
 
-def _crossed(context: tuple[Layout, Traced], point: Array) -> Array:
-    layout, sides = context
-    return jnp.stack([jnp.any(x > y) for x, y in sides(layout.unravel(point))])
+def _crossed(context: tuple[Layout, Traced, list[np.ndarray]], point: Array) -> Array:
+    layout, sides, masks = context
+    pairs = zip(sides(layout.unravel(point)), masks, strict=True)
+    return jnp.stack([jnp.any((x > y) & mask) for (x, y), mask in pairs])
 
 
 def _as_limits(run: Traced, wall: Wall) -> tuple[tuple[Any, ...], tuple[Any, Any]]:
     """The side that varies, or both if their difference is limited; and the limits."""
-    for index, (own, other) in enumerate([wall[1:3], wall[2:0:-1]]):
-        if isinstance(other, Literal) or not run.intermediates(other).reads():
-            limit = np.asarray(jax.tree.leaves(run.intermediates(other).given({}))[0], float)
+    for own, other, none in (
+        (wall.lesser, wall.greater, np.inf),
+        (wall.greater, wall.lesser, -np.inf),
+    ):
+        if not run.intermediates(other).reads():
+            limit = np.where(wall.where, run.intermediates(other).given({}), none)
             # Many data may limit one value, as for the end of a uniform likelihood.
-            if not own.aval.shape:
-                limit = limit.max() if index else limit.min()
-            elif np.broadcast_shapes(limit.shape, own.aval.shape) != own.aval.shape:
+            if own.aval.size == 1:
+                limit = limit.min() if none > 0 else limit.max()
+            elif limit.shape != own.aval.shape:
                 break
-            return (own,), (limit, np.inf) if index else (-np.inf, limit)
-    return (wall.greater, wall.lesser), (0.0, np.inf)
+            return (own,), (-np.inf, limit) if none > 0 else (limit, np.inf)
+    return (wall.greater, wall.lesser), (np.where(wall.where, 0.0, -np.inf), np.inf)

@@ -14,7 +14,7 @@ from coarea.errors import ModelError
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.model.traced import Traced, trace
-from coarea.planning.stages import centred
+from coarea.planning.stages import centred, simplified
 from coarea.profiles.anchors import linked, whole_segments
 from coarea.profiles.levels import Levels
 from coarea.profiles.plain import affordable_draws, standard_error
@@ -56,6 +56,7 @@ def push_forward(
     density there. The result is law^power × old^(1 - power).
     """
     model = centred(exposed(model), np.random.default_rng(seed.spawn(1)[0]))
+    model, _ = simplified(model)
     axes, size = tuple(map(_nodes, where.T)), where.shape[1]
 
     def describe(point: Array) -> tuple[Array, ...]:

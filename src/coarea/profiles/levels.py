@@ -25,13 +25,13 @@ from coarea.mcmc.rattle import Outcome
 from coarea.model.constraint import Constraint
 from coarea.model.problem import Problem
 from coarea.planning.components import nearest_component
+from coarea.planning.corners import RoughError, require_smooth
 from coarea.planning.crossing import features
 from coarea.planning.gaussian import Gaussian, fit_gaussian
 from coarea.planning.plan import Plan
 from coarea.planning.probe import Probe
 from coarea.planning.reduction import Reduction
 from coarea.planning.stages import Options, explore, judge, reduce, survey, weigh
-from coarea.profiles.corners import RoughError, require_smooth
 from coarea.profiles.force import Force
 from coarea.profiles.plain import CHAINS, batch_means, disagreement
 from coarea.progress import Report, silent

@@ -56,7 +56,8 @@ def run(
     """Fill `draws`. Returns what is wrong with them."""
     program, reduction, keeper = plan.model.program, plan.reduction, keeper or Keeper()
     target, rng = reduction.target, np.random.default_rng(seed.spawn(1)[0])
-    settings = plan.settings(Settings.usual(target, target_accept, vectorize, max_treedepth))
+    settings = plan.settings(Settings.usual(target, None, vectorize, max_treedepth))
+    settings = settings._replace(target_accept=float(target_accept or settings.target_accept))
     attrs = {
         "lifted": ", ".join(plan.lifted),
         "solver": target.solver,

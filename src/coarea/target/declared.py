@@ -53,7 +53,7 @@ class Declared:
             def residual(variables: Values) -> Array:
                 free = {x: jnp.sin(y) if x in boxed else y for x, y in variables.items()}
                 return constraint.residual(
-                    _blank(program) | _at(run, {x: variables[x] for x in own}, free).values
+                    _blank(program) | run_at(run, {x: variables[x] for x in own}, free).values
                 )
 
             own = boxed & inputs[constraint]
@@ -105,7 +105,7 @@ class Declared:
             coordinates = jnp.where(is_fixed & self.is_value, near, coordinates)
         if known is not None:
             coordinates = jnp.where(known[1], known[0], coordinates)
-        run = _at(program.run, own, self.layout.unravel(coordinates))
+        run = run_at(program.run, own, self.layout.unravel(coordinates))
         terms, dropped = dict(run.terms), self.layout.unravel(is_fixed & self.is_value)
         for name in self.names & terms.keys():
             if dropped[name].any() and terms[name].shape == dropped[name].shape:
@@ -133,7 +133,7 @@ class Declared:
         needed = program.run.select(lambda run: _only_values(run, read | self.names))
 
         def run(variables: Values) -> Evaluation:
-            values = _at(needed, {x: variables[x] for x in self.names}, variables).values
+            values = run_at(needed, {x: variables[x] for x in self.names}, variables).values
             return Evaluation(_blank(program) | values, {}, {}, {})
 
         model = with_run(self.model, run, likelihood=frozenset())
@@ -167,7 +167,7 @@ def _has_fixed_limits(program: Program, name: str) -> bool:
     )
 
 
-def _at(run: Traced, values: Values, free: Values) -> Any:
+def run_at(run: Traced, values: Values, free: Values) -> Any:
     """A run at these coordinates, with these values in place of what their bijectors give."""
     makers = {x: equation for equation in run.code.jaxpr.eqns for x in equation.outvars}
     changes = {}

@@ -18,6 +18,9 @@ from coarea.model.traced import Traced
 from coarea.target.density import Density, join
 from coarea.target.surface import Surface
 
+# In the units of a log or a logit.
+_LIGHT = 10.0
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,17 @@ class ReducedTarget:
         """
         heavy = self.density.rows_where([c.has_heavy_tails for c in self.density.constraints])
         return np.isin(self.lifted_rows, heavy)
+
+    @property
+    def least_scale(self) -> np.ndarray:
+        """A slack that a constraint ties stands still where its quantity is level, as a hinge is.
+
+        A metric fitted there would make it too heavy ever to leave. A light one only follows.
+        """
+        layout = self.density.layout
+        ties = {(c.name, (c.size,)) for c in self.density.constraints if c.limits.value}
+        is_tied = layout.per_coordinate([(p.slack_of, p.free_shape) in ties for p in layout])
+        return np.append(_LIGHT * is_tied, np.zeros(self.n_lifted))
 
     @property
     def n_lifted(self) -> int:
