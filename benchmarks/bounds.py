@@ -58,7 +58,11 @@ class Hopsy:
 
         target = plan.reduction.target
         walls, size = target.walls, target.size
-        problem = hopsy.Problem(np.vstack([walls.axes, -walls.axes]), [*walls.upper, *-walls.lower])
+        normals, room = np.vstack([walls.axes, -walls.axes]), np.append(walls.upper, -walls.lower)
+        widths = np.linalg.norm(normals, axis=1)
+        # A round body reaches at most as many widths as it has dimensions. Far walls only cost.
+        is_near = room < 2 * size * widths
+        problem = hopsy.Problem((normals / widths[:, None])[is_near], (room / widths)[is_near])
         shift, axes, self.rounding = np.zeros(size), np.eye(size), 0.0
         if rounds:  # Dropping redundant walls takes longer than it saves on the large models.
             problem, self.rounding = timed(hopsy.round, problem, size < 100)
@@ -83,7 +87,7 @@ class Hopsy:
 
         def trial(choice):
             draws, spent = self._run(*choice, 0, seconds / 5)
-            return np.quantile(mixing.bulk_ess(varying(draws)), 0.1) / spent
+            return least_ess(draws) / spent
 
         # Thinnings for about so many draws in a trial, since the cost of a step differs by far.
         counts = (300, 3000, 30_000) if self._size < 100 else (500,)

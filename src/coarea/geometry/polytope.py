@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import spsolve
 
 # A sum that is under this share of its terms has cancelled.
 _CANCELLED = 1e-12
+# Totals of totals are substituted so deep. A longer chain would fill the matrix in, and tie each
+# variable to all those before it.
+_LEVELS = 6
 
 
 class Affine(NamedTuple):
@@ -102,35 +104,42 @@ class Polytope(NamedTuple):
 
         Only rows with a walled variable are used, each for its variable of the least `rank`.
         """
-        matrix, columns = self.matrix, self.matrix.tocsc()
-        counts, pivots = np.diff(columns.indptr), dict[int, int]()
+        matrix = self.matrix
+        counts, pivots = np.diff(matrix.tocsc().indptr), dict[int, int]()
         is_curved = abs(matrix) @ self.is_walled > 0
-        waiting = list(np.flatnonzero(is_curved))[::-1]
         # A variable that no other row has is explicit. Using its row may make others so.
-        while waiting:
-            if (row := int(waiting.pop())) in pivots or not is_curved[row]:
-                continue
-            own = matrix.indices[slice(*matrix.indptr[row : row + 2])]
-            if not len(found := own[(counts[own] == 1) & self._holds_by_itself(row)]):
-                continue
-            pivots[row] = found[np.argmin(rank[found])]
-            counts[own] -= 1
-            for column in own[counts[own] == 1]:
-                waiting += list(columns.indices[slice(*columns.indptr[column : column + 2])])
-        return pivots
+        waiting, levels = np.flatnonzero(is_curved), []
+        while len(waiting) and len(levels) < _LEVELS:
+            is_explicit, level = counts == 1, dict[int, int]()
+            for row in waiting.tolist():
+                own = matrix.indices[slice(*matrix.indptr[row : row + 2])]
+                if is_explicit[own].any() and len(
+                    found := own[is_explicit[own] & self._holds_by_itself(row)]
+                ):
+                    level[row] = found[np.argmin(rank[found])]
+                    counts[own] -= 1
+            if not level:
+                break
+            pivots, waiting = pivots | level, np.setdiff1d(waiting, list(level))
+            levels.append(level)
+        return levels[0] if len(levels) == _LEVELS and len(waiting) else pivots
 
     def substitution(self, pivots: dict[int, int]) -> Affine:
         """The map to all variables from those that are not `explicit`."""
-        rows, gone = list(pivots), np.array(sorted(pivots.values()), int)
-        is_gone = np.isin(np.arange(len(self.lower)), gone)
-        kept, spread = (Affine.filling(np.where(x, 0.0, np.nan)) for x in (is_gone, ~is_gone))
+        rows, gone, size = list(pivots), np.array(list(pivots.values()), int), len(self.lower)
+        back = Affine.filling(np.where(np.isin(np.arange(size), gone), 0.0, np.nan))
         if not pivots:
-            return kept
-        matrix = self.matrix[rows]
-        known = sparse.hstack([-matrix[:, ~is_gone], self.right[rows, None]], format="csc")
-        solved = spsolve(matrix[:, gone].tocsc(), known).reshape(known.shape)
-        solved = spread.matrix @ sparse.csr_array(solved)
-        return Affine((kept.matrix + solved[:, :-1]).tocsr(), solved[:, [-1]].toarray()[:, 0])
+            return back
+        # Each pass solves every row for its variable, and so settles one more level.
+        places = gone, np.arange(len(rows))
+        solving = sparse.csr_array((1 / self.matrix[rows, gone], places), shape=(size, len(rows)))
+        step = sparse.eye_array(size) - solving @ self.matrix[rows]
+        step = sparse.csr_array(
+            step - sparse.diags_array(step.diagonal() * np.isin(np.arange(size), gone))
+        )
+        for _ in range(_LEVELS):
+            back = Affine(step, solving @ self.right[rows]).after(back)
+        return back
 
     def _holds_by_itself(self, row: int) -> np.ndarray:
         """For each variable of a row, whether the limits of the others keep it within its own."""

@@ -113,6 +113,11 @@ class Chunk(NamedTuple):
         return Chunk(*(x[index] for x in self))
 
 
+def chunk_capacity(size: int) -> int:
+    """How many iterations one call of a kernel can run."""
+    return int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
+
+
 class Kernel:
     """The compiled transitions of one target, which any number of chains may share."""
 
@@ -122,7 +127,7 @@ class Kernel:
         self.low_rank, self.size = target.gram.takes_low_rank, size
         self.least_scale = target.least_scale
         self.repeats, self.has_own_metric = int(settings.repeats), target.walls is not None
-        self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
+        self.capacity = chunk_capacity(size)
         self._restarts = np.zeros((min(_MAX_RESTARTS, self.capacity), size + 2))
         self._context = on_cpu((target, settings, moves or Moves()))
         self._no_restarts = on_cpu((self._restarts, 0))

@@ -131,7 +131,9 @@ def _reflected(
     options.on_reduction(reduction)
     if reflection.has_one_mode(reduction):
         return replace(plan, is_log_concave=True)
-    if not np.isfinite(presolved.polytope.upper - presolved.polytope.lower).all():
+    is_closed = np.isfinite(presolved.polytope.upper - presolved.polytope.lower).all()
+    is_cut_prior = not model.constraints and model.program.proper >= set(model.program.parameters)
+    if not (is_closed or is_cut_prior):
         # Walls may leave a way out, and the witnesses of that are sought in the bijectors.
         with suppress(ModelError, InfeasibleError):
             rng = np.random.default_rng(seed.spawn(1)[0])
