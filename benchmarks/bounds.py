@@ -86,18 +86,21 @@ class Hopsy:
         """With its rounding, up to `wanted` effective draws. Also its choices, and its draws."""
 
         def trial(choice):
-            draws, spent = self._run(*choice, 0, seconds / 5)
+            draws, spent = self._run(*choice, 0, min(seconds / 5, 5))
             return least_ess(draws) / spent
 
         # Thinnings for about so many draws in a trial, since the cost of a step differs by far.
-        counts = (300, 3000, 30_000) if self._size < 100 else (500,)
+        counts = (300, 3000, 30_000) if self._size < 100 else (1000,)
         steps = {x: seconds / 5 / self._step_time(x) for x in self._proposals}
-        choice = max(((x, int(steps[x] / n) + 1) for x in steps for n in counts), key=trial)
+        choices = [(x, int(steps[x] / n) + 1) for x in steps for n in counts]
+        choice = max(choices, key=trial) if choices[1:] else choices[0]
         runs = [self._run(*choice, seed, seconds) for seed in SEEDS]
-        rates = [wanted / (self.rounding + wanted / least_ess(x) * spent) for x, spent in runs]
-        shortest, name = min(x.shape[1] for x, _ in runs), choice[0].__name__
+        shortest = min(x.shape[1] for x, _ in runs)
+        # One short run would understate its least ESS, so the seeds count as chains of one run.
         draws = np.vstack([x[:, :shortest] for x, _ in runs])
-        return np.median(rates), f"{name.removesuffix('Proposal')}, {choice[1]:,}", draws
+        spent = sum(time * shortest / x.shape[1] for x, time in runs)
+        rate = wanted / (self.rounding + wanted / least_ess(draws) * spent)
+        return rate, f"{choice[0].__name__.removesuffix('Proposal')}, {choice[1]:,}", draws
 
     def _run(self, proposal, thinning, seed, seconds):
         """The fluxes after the first tenth, and the time that their draws took."""
@@ -127,27 +130,26 @@ def against_hopsy(name, source, count, wanted):
     model, options = network.model(measurements), {"warmup": 100, "progress": False}
     trial, cold = timed(coarea.sample, model, draws=500, seed=0, **options)
     compiling = cold - timed(coarea.sample, model, draws=500, seed=0, **options)[1]
-    length, rates = int(500 * wanted / least_ess(trial.posterior["v"].values) / 1.2), []
+    length, rates = int(500 * wanted / least_ess(trial.posterior["v"].values) / 1.1), []
     for seed in SEEDS:
         trace, spent = timed(coarea.sample, model, draws=length, seed=seed, **options)
         rates.append(least_ess(draws := trace.posterior["v"].values) / spent)
-    ours, seconds = np.median(rates), 3 if wanted > 4000 else 15
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    with one_blas_thread():
-        peer = Hopsy(coarea.prepare(network.model(), seed=0), measurements, rounds=True)
-        theirs, choice, _ = peer.rate(wanted, seconds)
-        helped, _, other = Hopsy(coarea.prepare(model, seed=0), measurements, False).rate(
-            wanted, seconds
+    ours, peak = np.median(rates), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    is_small, is_free = wanted > 4000, draws.std(axis=(0, 1)) > 1e-9
+    # Its own rounding ignores the measurements, and it does far better with coarea's.
+    for rounds in (False,) if count else (True, False)[: 1 + is_small]:
+        with one_blas_thread():
+            peer = Hopsy(coarea.prepare(model, seed=0), measurements, rounds)
+            theirs, choice, other = peer.rate(wanted, 3 if is_small else 45)
+        both = [x[..., is_free] for x in (draws, other)]
+        gaps = np.subtract(*(x.mean(axis=(0, 1)) for x in both))
+        gaps /= np.hypot(*map(mixing.error_of_mean, both))
+        rounding = f"its own, {peer.rounding:.0f} s" if rounds else "coarea's, free"
+        print(
+            f"| {name} | {ours:,.0f} | {theirs:,.1f} | {ours / theirs:.1f} | {choice} | {rounding} "
+            f"| {np.abs(gaps).max():.1f} | {compiling:.1f} | {peak:.1f} |",
+            flush=True,
         )
-    both = [x[..., draws.std(axis=(0, 1)) > 1e-9] for x in (draws, other)]
-    gaps = np.subtract(*(x.mean(axis=(0, 1)) for x in both))
-    gaps /= np.hypot(*map(mixing.error_of_mean, both))
-    print(
-        f"| {name} | {ours:,.0f} | {theirs:,.1f} | {ours / theirs:.1f} | {choice} | "
-        f"{peer.rounding:.1f} | {ours / helped:.1f} | {np.abs(gaps).max():.1f} | {compiling:.1f} | "
-        f"{peak:.1f} |",
-        flush=True,
-    )
 
 
 def against_hand(name, build):

@@ -69,6 +69,9 @@ class Plan:
         # another. With the moves on while it is fitted, it serves them all.
         if self.moves.names and len(logs) > 1 and np.ptp(logs, axis=0).max() > np.log(10):
             usual = usual._replace(moves_from=Phase.METRIC.value)
+        if self.reduction.target.walls is not None:
+            # One trajectory costs little more than storing its draw, and leaves it correlated.
+            return usual._replace(repeats=2)
         # Corners end many trajectories, and heavy tails take many. So a draw gets several, or
         # fewer if moves help it on.
         repeats = 2 if self.moves.names else 3
