@@ -69,18 +69,23 @@ class Hopsy:
             shift, axes = problem.shift, problem.transformation
         corners = np.vstack([shift, shift + axes.T])
         self._centre, *ends = np.asarray(jax.vmap(target.density.values)(corners)["v"])
-        self._axes, model = (ends - self._centre).T, ()
+        self._axes, normals, model = (ends - self._centre).T, problem.A, ()
         self._proposals = [hopsy.UniformCoordinateHitAndRunProposal]
         self._proposals += [hopsy.BilliardWalkProposal] * (size < 100)
         if measurements:
+            # In these axes its normal density reads only the first few coordinates.
             which, values, sds = measurements
-            slopes = self._axes[which] / sds[:, None]
-            # Its Gibbs sampler needs a proper normal. This one is a thousand radii wide.
-            covariance = np.linalg.inv(slopes.T @ slopes + 1e-6 * np.eye(size))
-            mean = covariance @ slopes.T @ ((values - self._centre[which]) / sds)
-            model = (hopsy.Gaussian(mean, (covariance + covariance.T) / 2),)
-            self._proposals.append(hopsy.TruncatedGaussianProposal)
-        self._problem, self._size = hopsy.Problem(problem.A, problem.b, *model), size
+            turn, triangle = np.linalg.qr((self._axes[which] / sds[:, None]).T, "complete")
+            root, mean, covariance = (
+                np.linalg.inv(triangle[: len(sds)].T),
+                np.zeros(size),
+                np.eye(size),
+            )
+            mean[: len(sds)] = root @ ((values - self._centre[which]) / sds)
+            covariance[: len(sds), : len(sds)] = root @ root.T
+            model = (hopsy.Gaussian(mean, covariance, list(range(len(sds), size))),)
+            self._axes, normals = self._axes @ turn, normals @ turn
+        self._problem, self._size = hopsy.Problem(normals, problem.b, *model), size
 
     def rate(self, wanted, seconds):
         """With its rounding, up to `wanted` effective draws. Also its choices, and its draws."""

@@ -26,6 +26,8 @@ from coarea.mcmc.target import Target
 
 # Chunks return this often, for the progress bar and for Ctrl-C.
 _CHUNK_SECONDS = 0.1
+# Quicker calls are joined, since storing a chunk takes about half a millisecond.
+_LEAST_SECONDS = 0.01
 # Early windows only have to find the mass and a rough metric, which short trajectories do.
 _EARLY_DEPTH, BRIEF_DEPTH = 6, 3
 # A step on a curved set can also fail to land, so it pays to keep it shorter.
@@ -113,11 +115,6 @@ class Chunk(NamedTuple):
         return Chunk(*(x[index] for x in self))
 
 
-def chunk_capacity(size: int) -> int:
-    """How many iterations one call of a kernel can run."""
-    return int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
-
-
 class Kernel:
     """The compiled transitions of one target, which any number of chains may share."""
 
@@ -127,7 +124,7 @@ class Kernel:
         self.low_rank, self.size = target.gram.takes_low_rank, size
         self.least_scale = target.least_scale
         self.repeats, self.has_own_metric = int(settings.repeats), target.walls is not None
-        self.capacity = chunk_capacity(size)
+        self.capacity = int(np.clip(BUFFER_SIZE // (2 * size + len(STATS)), 1, 2048))
         self._restarts = np.zeros((min(_MAX_RESTARTS, self.capacity), size + 2))
         self._context = on_cpu((target, settings, moves or Moves()))
         self._no_restarts = on_cpu((self._restarts, 0))
@@ -244,6 +241,7 @@ class Chain:
     def advance(self, iterations: int, phase: Phase = Phase.SAMPLING) -> Iterator[Chunk]:
         (noise_rng, seed_rng), (noise, seeds) = self._rngs, self._buffers
         repeats = min(self.kernel.repeats, len(seeds)) if phase == Phase.SAMPLING else 1
+        parts, since = list[Chunk](), time.perf_counter()
         while iterations:
             count = repeats * min(iterations, max(self._chunk_length // repeats, 1))
             noise_rng.standard_normal(out=noise[:count])
@@ -254,7 +252,11 @@ class Chain:
             wanted = rate * self.kernel.chunk_seconds
             self._chunk_length = int(np.clip(wanted, 1, self.kernel.capacity))
             iterations -= count // repeats
-            yield chunk.merged(repeats) if repeats > 1 else chunk
+            parts.append(chunk)
+            if not iterations or time.perf_counter() - since > _LEAST_SECONDS:
+                chunk = Chunk.join(parts) if parts[1:] else chunk
+                yield chunk.merged(repeats) if repeats > 1 else chunk
+                parts, since = [], time.perf_counter()
 
 
 def statistics(integrator: Integrator, draw: Draw, info: Info, step_size: Array) -> Array:

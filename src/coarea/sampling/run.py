@@ -11,7 +11,7 @@ import numpy as np
 
 from coarea.compilation import Rowwise, one_blas_thread
 from coarea.errors import CoareaError
-from coarea.mcmc.chain import USUAL_DEPTH, Settings, chunk_capacity
+from coarea.mcmc.chain import USUAL_DEPTH, Settings
 from coarea.model.problem import Problem
 from coarea.model.program import Program
 from coarea.planning.plan import Plan
@@ -138,8 +138,7 @@ def _recorder(reduction: Reduction, draws: Draws) -> Rowwise:
     target, recording = reduction.target, draws.recording(reduction.model.program)
     width = target.size + sum(value[0, 0].size for value in draws.recorded.values())
     # A chunk of a slow chain has few draws, each of them dear.
-    batch = min(chunk_capacity(target.size) + 3, 1024)
-    recorder = Rowwise(record, (target, recording), target.size, width, batch, may_be_few=True)
+    recorder = Rowwise(record, (target, recording), target.size, width, 1024, may_be_few=True)
     for module in ("arviz_base", "numpyro.diagnostics"):
         import_module(module)
     return recorder
