@@ -122,3 +122,15 @@ def test_variables_that_several_rows_hold_still_are_found():
     kept, is_held = independent_rows(Polytope(rows, np.zeros(3), -np.ones(4), np.ones(4)))
     assert len(kept) == 2
     assert is_held.tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("first_total", [0.0, 30.0])
+def test_a_large_table_is_forced_only_by_an_empty_margin(first_total):
+    ones, identity = np.ones((1, 46)), sparse.eye_array(46)
+    matrix = sparse.vstack([sparse.kron(identity, ones), sparse.kron(ones, identity)], format="csr")
+    cells = np.random.default_rng(0).gamma(2.0, size=(46, 46))
+    cells[0] = first_total / 46
+    table = Polytope(matrix, matrix @ cells.ravel(), np.zeros(46**2), np.full(46**2, np.inf))
+    point, is_forced = Programmes(table).interior()
+    assert holds(table, point)
+    assert (is_forced == (cells.ravel() == 0)).all()

@@ -6,9 +6,12 @@ import numpy as np
 from scipy import sparse
 
 from coarea.geometry.polytope import Affine, Polytope
+from coarea.geometry.sparse_gram import SparseGram
 
 # Rows and columns are scaled in turn so often. The programmes need only the right decades.
 _SWEEPS = 12
+# From so many walls on, the simplex method may take longer than a run, so it comes second.
+_MANY_WALLS, _STEPS = 2000, 12
 
 
 class Interior(NamedTuple):
@@ -30,7 +33,7 @@ class Programmes:
     """They see the polytope as a cone, with one more variable that multiplies all its constants."""
 
     def __init__(self, polytope: Polytope) -> None:
-        size = len(polytope.lower)
+        self._polytope, size = polytope, len(polytope.lower)
         self._origin = np.clip(0.0, polytope.lower, polytope.upper)
         identity = sparse.eye_array(size, format="csr")
         matrix, right, lower, upper = polytope.through(Affine(identity, self._origin))
@@ -47,6 +50,8 @@ class Programmes:
         In the cone, a wall that can be left at all can be left by a distance of 1.
         """
         (count, size), rows = self._walls.shape, self._equations.shape[0]
+        if count > _MANY_WALLS and (point := self._by_affine_scaling()) is not None:
+            return Interior(point, np.zeros(size - 1, bool))
         found = _solve(
             np.append(np.zeros(size), -np.ones(count)),
             sparse.hstack([self._walls, sparse.eye_array(count)]),
@@ -60,6 +65,28 @@ class Programmes:
         forced = np.append(self._lower, self._upper)[is_touched]
         point[forced], is_forced[forced] = self._limits[is_touched], True
         return Interior(point, is_forced)
+
+    def _by_affine_scaling(self) -> np.ndarray | None:
+        """A point well off all walls, if a few least-squares steps from the middle find one."""
+        matrix, right, lower, upper = self._polytope
+        first = np.minimum((upper - lower) / 2, self._units[:-1] / self._units[-1])
+        point = np.clip(self._origin, lower + first, upper - first)
+        for _ in range(_STEPS):
+            room = np.where(
+                self._polytope.is_walled, np.minimum(point - lower, upper - point), first
+            )
+            if not (room > 1e-4 * first).all():
+                break
+            rows = sparse.csr_array(matrix * room)
+            sizes = np.maximum(sparse.linalg.norm(rows, axis=1), 1e-300)
+            misses = (right - matrix @ point) / sizes
+            if np.abs(misses).max() < 1e-11:
+                return point
+            gram = SparseGram(sparse.csr_array(rows / sizes[:, None]), 1e-10)
+            step = room * gram.pseudo_solve(misses[:, None])[:, 0]
+            reach = np.abs(step) / np.where(step > 0, upper - point, point - lower)
+            point = point + step / max(reach.max() / 0.9, 1)
+        return None
 
     def conflict(self) -> Conflict | None:
         """A witness that it is empty, if there is one: what its least total violation rests on."""

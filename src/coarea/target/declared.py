@@ -69,6 +69,7 @@ class Declared:
         return cls(model, names, linear) if names else None
 
     @cached_property
+    @np.errstate(invalid="ignore")
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         """Of each variable."""
         ends = self.variables(np.outer([-_ON_LIMIT, _ON_LIMIT], np.ones(self.layout.size)))
