@@ -223,7 +223,12 @@ def test_a_wall_far_from_the_mass_costs_nothing():
 def test_a_sparse_matrix_works_in_a_quantity(kind, density):
     matrix = kind(sparse.random_array((40, 60), density=density, rng=0))
     x, before = np.random.default_rng(0).random((60, 2)), dict(vars(kind))
-    for product in (lambda x: matrix @ x, lambda x: matrix.dot(x[:, 0]), lambda x: x.T @ matrix.T):
+    for product in (
+        lambda x: matrix @ x,
+        lambda x: matrix.dot(x[:, 0]),
+        lambda x: x.T @ matrix.T,
+        lambda x: sparse.coo_array(np.arange(60.0)) @ x,
+    ):
         (bound,) = flat(x=x.shape).bound(lambda p: product(p["x"]), 0).bounds  # noqa: B023
         assert np.allclose(bound.rows.quantity({"x": x}), product(x))
     assert dict(vars(kind)) == before
@@ -281,3 +286,27 @@ def test_chains_leave_the_part_of_a_region_where_its_quantity_is_level():
 def test_a_flat_density_on_a_cone_is_improper():
     with pytest.raises(ImproperError, match="along a ray that no limit stops"):
         coarea.sample(flat(x=2).bound(lambda p: np.array([[2, -1], [-1, 2]]) @ p["x"], 0), seed=1)
+
+
+@pytest.mark.parametrize("as_support", [True, False])
+def test_fixed_variables_still_inform_their_scale(as_support):
+    def model():
+        rate = numpyro.sample("rate", dist.Gamma(3.0, 3.0))
+        prior = dist.Exponential(rate) if as_support else dist.Normal(0, 1 / rate)
+        numpyro.sample("x", prior.expand((2,)))
+
+    zeros = coarea.from_numpyro(model).bound("x", 0).constrain(total)
+    assert_mean(posterior(zeros, 1000)["rate"], 5 / 3, 1)
+
+
+def test_a_face_with_no_density_is_refused():
+    def counted():
+        x = numpyro.sample("x", dist.Uniform(0, 9).expand((3,)))
+        numpyro.sample("counts", dist.Poisson(x), obs=np.array([3, 1, 2]))
+
+    def shares():
+        numpyro.sample("x", dist.Dirichlet(numpyro.sample("a", dist.Uniform(1, 5)) * np.ones(3)))
+
+    for model, cause in (counted, "'counts' are impossible"), (shares, "depends on other"):
+        with pytest.raises(InfeasibleError, match=rf"force x\[0\] = 0\. .*{cause}"):
+            coarea.prepare(coarea.from_numpyro(model).constrain(lambda p: p["x"][0]))

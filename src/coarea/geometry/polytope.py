@@ -108,7 +108,7 @@ class Polytope(NamedTuple):
         counts, pivots = np.diff(matrix.tocsc().indptr), dict[int, int]()
         is_curved = abs(matrix) @ self.is_walled > 0
         # A variable that no other row has is explicit. Using its row may make others so.
-        waiting, levels = np.flatnonzero(is_curved), []
+        waiting, levels = np.flatnonzero(is_curved), list[dict[int, int]]()
         while len(waiting) and len(levels) < _LEVELS:
             is_explicit, level = counts == 1, dict[int, int]()
             for row in waiting.tolist():

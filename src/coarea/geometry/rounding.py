@@ -162,7 +162,7 @@ def _propagated(
         tilt = means / variances - pull[walled]
         mean, variance = _truncated_moments(precision, tilt, lower, upper)
         change = np.append(np.log(variance / variances) / 2, (mean - means) / np.sqrt(variances))
-        if not np.abs(change).max() > 0.1 or not np.isfinite(change).all():
+        if not np.abs(change).max(initial=0) > 0.1 or not np.isfinite(change).all():
             break
         wanted = np.maximum(1 / variance - precision, 0)
         stiffness[walled] = (stiffness[walled] + wanted) / 2

@@ -21,6 +21,8 @@ _lock, _users = Lock(), list[None]()
 
 def product(matrix: Any, x: Any) -> Array:
     """matrix @ x, for a vector or a matrix x."""
+    if matrix.ndim == 1:
+        return product(matrix.reshape(1, -1), x)[0]
     if x.ndim not in (1, 2) or len(x) != matrix.shape[1]:
         raise ValueError(f"A sparse matrix of shape {matrix.shape} cannot multiply {x.shape}.")
     rows = sparse.csr_array(matrix, dtype=float)

@@ -22,7 +22,7 @@ from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Values
 from coarea.model.sparse_products import product, take
 from coarea.planning.probe import Probe
-from coarea.target.declared import Declared
+from coarea.target.declared import Declared, Face
 from coarea.target.density import Density
 from coarea.target.simplexes import with_open_simplexes
 
@@ -40,7 +40,7 @@ class Presolved:
     """Of the variables that are not fixed."""
     point: np.ndarray
     """All variables, at a point within it."""
-    is_fixed: np.ndarray
+    face: Face
 
     @classmethod
     def of(cls, model: Problem) -> "Presolved | None":
@@ -72,16 +72,19 @@ class Presolved:
         if is_fixed.all():
             raise ModelError(
                 "There is nothing to sample: the constraints and the limits leave a single point, "
-                f"where {_listed(_settings(declared.layout, point, is_fixed))}.",
+                f"where {_listed(declared.settings(point, is_fixed))}.",
                 [c.name for c in declared.linear],
             )
         polytope = whole.through(Affine.filling(np.where(is_fixed, point, np.nan)))
-        return cls(model, declared, polytope, point, is_fixed)
+        return cls(model, declared, polytope, point, declared.face(point, is_fixed))
+
+    @property
+    def is_fixed(self) -> np.ndarray:
+        return self.face.is_fixed
 
     @property
     def fixed(self) -> list[str]:
-        """As "v[3] = 0", for each variable or bound that is held on a limit."""
-        return _settings(self.declared.layout, self.point, self.is_fixed)
+        return self.declared.settings(self.point, self.is_fixed)
 
     @cached_property
     def filling(self) -> Affine:
@@ -152,9 +155,7 @@ class Substitution:
             coordinates = product(spread, layout.ravel(free))
             kept = take(declared.variables_at(coordinates), np.flatnonzero(is_kept))
             variables = self._presolved.expanded(back, kept)
-            evaluation = declared.evaluate(
-                variables, self._presolved.is_fixed, (coordinates, is_kept)
-            )
+            evaluation = declared.evaluate(variables, self._presolved.face, (coordinates, is_kept))
             jacobians = dict(evaluation.log_jacobians)
             own = declared.model.program.run(declared.layout.unravel(coordinates)).log_jacobians
             jacobians |= {x: jnp.where(masks[x], own[x], 0.0) for x in declared.names}
@@ -169,10 +170,6 @@ def _part(parameter: Parameter, mask: Any) -> Parameter:
     shape, elements = parameter.part or (parameter.free_shape, range(mask.size))
     kept = tuple(np.array(elements)[mask.ravel()].tolist())
     return parameter._replace(free_shape=(len(kept),), part=(shape, kept))
-
-
-def _settings(layout: Layout, point: np.ndarray, is_fixed: np.ndarray) -> list[str]:
-    return [f"{layout.label(i)} = {point[i]:g}" for i in np.flatnonzero(is_fixed)]
 
 
 def _listed(items: list[str]) -> str:

@@ -59,7 +59,8 @@ class Reflection:
     @property
     def is_possible(self) -> bool:
         others, size = self._presolved.declared.others, len(self._kept)
-        return all(c.is_soft for c in others) and 0 < size <= MAX_VARIABLES
+        has_walls = self._merged.is_walled.any()
+        return all(c.is_soft for c in others) and bool(has_walls) and size <= MAX_VARIABLES
 
     @property
     def is_promising(self) -> bool:
@@ -178,7 +179,7 @@ class Reflection:
 
     def _evaluate(self, x: Array) -> Evaluation:
         presolved, back = self._presolved, self._moving[1]
-        run = presolved.declared.evaluate(presolved.expanded(back, x), presolved.is_fixed)
+        run = presolved.declared.evaluate(presolved.expanded(back, x), presolved.face)
         names = presolved.declared.names
         return run._replace(
             log_jacobians={x: y for x, y in run.log_jacobians.items() if x not in names}

@@ -7,14 +7,15 @@ values of such parameters, and the coordinates of all others. They lie as the co
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from coarea.compilation import Rowwise
+from coarea.errors import InfeasibleError
 from coarea.model.constraint import Constraint
 from coarea.model.edits import inverse_among, with_run
 from coarea.model.linearity import is_affine
@@ -24,6 +25,19 @@ from coarea.model.traced import RESHAPES, Traced, trace
 
 # A coordinate this large puts any bijector on its limit, and one of the second size nearly so.
 _ON_LIMIT, _NEAR_LIMIT = 1e4, 690.0
+# In nats. A term that changes by less between two such depths has a limit.
+_REGULAR = 1e-6
+_EPSILON = np.finfo(float).eps
+
+
+class Face(NamedTuple):
+    """Where some variables are fixed on a limit."""
+
+    is_fixed: np.ndarray
+    dropped: dict[str, np.ndarray]
+    """By parameter, the fixed elements whose own prior is zero or infinite there."""
+    depth: Any = _NEAR_LIMIT
+    """The size of their coordinates, which exact logarithms read."""
 
 
 class Declared:
@@ -91,27 +105,80 @@ class Declared:
         values = self.model.program.values(free := self.layout.unravel(coordinates))
         return self.layout.ravel(free | {name: values[name] for name in self.names})
 
-    def evaluate(self, variables: Array, is_fixed: np.ndarray, known: Any = None) -> Evaluation:
-        """The model at these variables, with no Jacobian for those that are values.
+    def evaluate(self, variables: Array, face: Face, known: Any = None) -> Evaluation:
+        """The model at these variables, on a face of their limits.
 
-        A fixed variable drops out of its own prior. `known` holds some of the coordinates, and
-        NaN for the rest, which are then found from the values.
+        `known` holds coordinates, and a mask of those that need not be found from the values.
         """
-        program, parts = self.model.program, self.layout.unravel(variables)
+        program, exact = self.model.program, self.layout.unravel(variables)
+        if face.is_fixed.any():  # A support may be open, so the density is taken just inside.
+            lower, upper = self.limits
+            ways = face.is_fixed * (1.0 * (variables == lower) - 1.0 * (variables == upper))
+            least = lax.stop_gradient(jnp.exp(-face.depth) + _EPSILON * jnp.abs(variables))
+            variables = variables + ways * least
+        parts = self.layout.unravel(variables)
         own = {name: parts[name] for name in self.names}
         found = self._unconstrain(program.values(parts) | own)
         coordinates = self.layout.ravel(parts | {name: found[name] for name in self.names})
-        if is_fixed.any():
-            near = jnp.clip(jnp.nan_to_num(coordinates), -_NEAR_LIMIT, _NEAR_LIMIT)
-            coordinates = jnp.where(is_fixed & self.is_value, near, coordinates)
+        if face.is_fixed.any():
+            near = jnp.where(ways < 0, jnp.sign(coordinates), -1) * face.depth
+            coordinates = jnp.where(face.is_fixed & self.is_value, near, coordinates)
         if known is not None:
             coordinates = jnp.where(known[1], known[0], coordinates)
         run = run_at(program.run, own, self.layout.unravel(coordinates))
-        terms, dropped = dict(run.terms), self.layout.unravel(is_fixed & self.is_value)
-        for name in self.names & terms.keys():
-            if dropped[name].any() and terms[name].shape == dropped[name].shape:
-                terms[name] = jnp.where(dropped[name], 0.0, terms[name])
-        return run._replace(terms=terms)
+        dropped = {x: jnp.where(mask, 0.0, run.terms[x]) for x, mask in face.dropped.items()}
+        values = run.values | {name: exact[name] for name in self.names}
+        return run._replace(values=values, terms=run.terms | dropped)
+
+    @np.errstate(invalid="ignore")
+    def face(self, point: np.ndarray, is_fixed: np.ndarray) -> Face:
+        """The face on which these variables are as at this point.
+
+        A term that is zero or infinite there is a power of the distance from it. That is only a
+        constant factor if the power is constant, and otherwise leaves no distribution.
+        """
+        if not is_fixed.any():
+            return Face(is_fixed, {})
+        lower, upper = self.limits
+        shift = 0.3 * ~is_fixed * np.minimum(np.minimum(point - lower, upper - point), 1)
+        points = point, point + shift * ~self.is_value, point + shift
+        names, fixed = self.model.log_terms.types[0].keys(), self.layout.unravel(is_fixed)
+
+        def terms(row: Array) -> Values:
+            run = self.evaluate(row[1:], Face(is_fixed, {}, row[0]))
+            return {name: run.terms[name] for name in names}
+
+        rows = np.array([[depth, *x] for depth in (_NEAR_LIMIT, 100) for x in points])
+        traced = trace(terms, rows[0], "the model").select(lambda x: x)
+        dropped = {}
+        for name, x in Rowwise(Traced.__call__, traced, rows.shape[1], 1, 4)(rows).items():
+            rises = np.subtract(*np.split(x, 2))
+            if name in self.names and x.shape[1:] == fixed[name].shape:
+                dropped[name] = fixed[name] & ~(np.abs(rises[0]) < _REGULAR)
+                continue
+            rises = np.where(np.isfinite(rises), rises, np.nan)
+            is_impossible = name in self.model.program.likelihood and (rises < -_REGULAR).any()
+            if is_impossible or (np.abs(rises - rises[0]) > _REGULAR).any():
+                raise self._no_density(name, bool(is_impossible), point, is_fixed)
+        return Face(is_fixed, {name: mask for name, mask in dropped.items() if mask.any()})
+
+    def settings(self, point: np.ndarray, is_fixed: np.ndarray) -> list[str]:
+        """As "v[3] = 0", for each variable or bound that is held on a limit."""
+        held = (f"{self.layout.label(i)} = {point[i]:g}" for i in np.flatnonzero(is_fixed))
+        return list(dict.fromkeys(held))
+
+    def _no_density(
+        self, term: str, is_impossible: bool, point: np.ndarray, is_fixed: np.ndarray
+    ) -> InfeasibleError:
+        held = self.settings(point, is_fixed)
+        cause = (
+            f"the data of {term!r} are impossible. Check them against the constraints"
+            if is_impossible
+            else f"the density of {term!r} is zero or infinite, by a power that depends on other "
+            "parameters. Leave those elements out of the model"
+        )
+        listed = ", ".join(held[:8]) + ", and more" * (len(held) > 8)
+        return InfeasibleError(f"The constraints force {listed}. There {cause}.", [term])
 
     def restated(
         self, layout: Layout, run: Callable[[Values], Evaluation], left: list[Constraint]

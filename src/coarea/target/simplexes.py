@@ -1,5 +1,6 @@
 """Restate a simplex as bounded shares with a sum of 1, in which presolve can see its faces."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -7,9 +8,6 @@ from coarea.model.edits import with_run
 from coarea.model.problem import Problem
 from coarea.model.program import Evaluation, Layout, Parameter, Program, Values
 from coarea.target.declared import run_at
-
-# A share of 0 has no coordinate. This one has, and is as good as 0 in any sum.
-_LEAST = 1e-150
 
 
 def with_open_simplexes(model: Problem) -> Problem | None:
@@ -24,7 +22,8 @@ def with_open_simplexes(model: Problem) -> Problem | None:
     def run(free: Values) -> Evaluation:
         own = {name: jnp.exp(free[name]) for name in names}
         blank = free | {x: np.zeros(program.layout.types[x].shape) for x in names}
-        shares = {x: (y + _LEAST) / y.sum(axis=-1, keepdims=True) for x, y in own.items()}
+        # These stay above 0 where presolve fixes a value there, so they have coordinates.
+        shares = {name: jax.nn.softmax(free[name]) for name in names}
         found = unconstrain_old(program.values(blank) | shares)
         evaluation = run_at(program.run, own, free | {name: found[name] for name in names})
         jacobians = evaluation.log_jacobians | {name: free[name] for name in names}
