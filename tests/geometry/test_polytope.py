@@ -65,7 +65,7 @@ def test_a_conflict_is_empty_on_its_own(seed):
     ).success
     assert (Programmes(polytope).interior() is None) == is_empty
     if is_empty:
-        rows, lower, upper = Programmes(polytope).conflict()
+        rows, lower, upper, _ = Programmes(polytope).conflict()
         limits = np.tile([-np.inf, np.inf], (len(polytope.lower), 1))
         limits[lower, 0], limits[upper, 1] = polytope.lower[lower], polytope.upper[upper]
         part = polytope.matrix[rows], polytope.right[rows]

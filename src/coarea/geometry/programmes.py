@@ -27,6 +27,8 @@ class Conflict(NamedTuple):
     rows: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
+    miss: float
+    """The largest residual at the point within the limits that comes nearest."""
 
 
 class Programmes:
@@ -60,8 +62,8 @@ class Programmes:
         )
         if not found.success:
             return None
-        scaled, is_touched = found.x[:size] * self._units, found.x[size:] < 0.5
-        point, is_forced = self._origin + scaled[:-1] / scaled[-1], np.zeros(size - 1, bool)
+        point, is_touched = self._point(found.x), found.x[size:] < 0.5
+        is_forced = np.zeros(size - 1, bool)
         forced = np.append(self._lower, self._upper)[is_touched]
         point[forced], is_forced[forced] = self._limits[is_touched], True
         return Interior(point, is_forced)
@@ -91,24 +93,22 @@ class Programmes:
     def conflict(self) -> Conflict | None:
         """A witness that it is empty, if there is one: what its least total violation rests on."""
         (count, size), rows = self._walls.shape, self._equations.shape[0]
-        misses = sparse.block_diag(
-            [
-                sparse.eye_array(count),
-                sparse.hstack([sparse.eye_array(rows), -sparse.eye_array(rows)]),
-            ],
-            format="csr",
-        )
         found = _solve(
-            np.append(np.zeros(size), np.ones(count + 2 * rows)),
-            sparse.hstack([self._walls, -misses[:count]]),
-            sparse.hstack([self._equations, misses[count:]]),
-            [(None, None)] * (size - 1) + [(1, 1)] + [(0, None)] * (count + 2 * rows),
+            np.append(np.zeros(size), np.ones(2 * rows)),
+            sparse.hstack([self._walls, sparse.csr_array((count, 2 * rows))]),
+            sparse.hstack([self._equations, sparse.eye_array(rows), -sparse.eye_array(rows)]),
+            [(None, None)] * (size - 1) + [(1, 1)] + [(0, None)] * (2 * rows),
         )
         if not (found.success and found.fun > 0):
             return None
         rows_used, walls = (np.abs(x.marginals) > 1e-9 for x in (found.eqlin, found.ineqlin))
         lower, upper = np.split(walls, [len(self._lower)])
-        return Conflict(np.flatnonzero(rows_used), self._lower[lower], self._upper[upper])
+        miss = np.abs(self._polytope.matrix @ self._point(found.x) - self._polytope.right).max()
+        return Conflict(np.flatnonzero(rows_used), self._lower[lower], self._upper[upper], miss)
+
+    def _point(self, solution: np.ndarray) -> np.ndarray:
+        scaled = solution[: len(self._units)] * self._units
+        return self._origin + scaled[:-1] / scaled[-1]
 
 
 def _solve(cost: np.ndarray, walls: Any, equations: Any, limits: list[Any]) -> Any:

@@ -65,7 +65,8 @@ class Presolved:
         whole = Polytope(matrix, -residuals[0], *declared.limits)
         programmes = Programmes(whole)
         if (interior := programmes.interior()) is None:
-            if conflict := programmes.conflict():
+            # The sum of an opened simplex is no equation of the user's, to be blamed.
+            if declared.model is model and (conflict := programmes.conflict()):
                 raise _empty(conflict, whole, equations)
             return None
         point, is_fixed = interior
@@ -187,6 +188,7 @@ def _empty(conflict: Conflict, polytope: Polytope, equations: Density) -> Infeas
     parts += [f"the limit{'s' * (len(limits) > 1)} {_listed(limits)}"] * bool(limits)
     return InfeasibleError(
         f"The region is empty: a linear programme proves that no point meets "
-        f"{' together with '.join(parts)}. Check these against each other.",
+        f"{' together with '.join(parts)}. The smallest residual reached is {conflict.miss:.3g}. "
+        "Check these against each other.",
         equations.names_of(conflict.rows),
     )
