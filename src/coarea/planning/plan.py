@@ -74,14 +74,13 @@ class Plan:
             return usual._replace(repeats=2)
         # Corners end many trajectories, and heavy tails take many. So a draw gets several, or
         # fewer if moves help it on.
-        repeats = 2 if self.moves.names else 3
-        if self.has_corners:
-            return usual._replace(
-                target_accept=_ACCEPT_AT_CORNERS,
-                max_halvings=HALVINGS_AT_CORNERS,
-                repeats=2 * repeats,
-            )
-        return usual._replace(repeats=repeats if self.reduction.target.is_stretched.any() else 1)
+        target, repeats = self.reduction.target, 2 if self.moves.names else 3
+        if not self.has_corners:
+            return usual._replace(repeats=repeats if target.is_stretched.any() else 1)
+        usual = usual._replace(max_halvings=HALVINGS_AT_CORNERS, repeats=repeats)
+        if target.is_flat:  # What the pilots met is a wall, with no jump in the energy.
+            return usual
+        return usual._replace(target_accept=_ACCEPT_AT_CORNERS, repeats=2 * repeats)
 
     def starts(self, chains: int) -> tuple[np.ndarray, list[Component | None], np.ndarray]:
         """Each chain's position, the component whose tuning it takes, and whether it was moved.
